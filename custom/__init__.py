@@ -1,0 +1,9 @@
+"""Chest CT pneumonia classification from few labels, as a MONAI bundle."""
+
+import os
+
+__version__ = "0.1.0"
+
+# MLflow reads its switch on every call, so this holds even though MONAI imports MLflow first.
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
