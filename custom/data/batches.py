@@ -1,0 +1,114 @@
+"""Batches that depend only on the seed and the step, so that a resumed run sees what an unbroken one would."""
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from custom.data.cache import ScanCache
+from custom.data.labels import Case
+
+
+class Batch(NamedTuple):
+    """Scans packed end to end, so that no padding passes through an encoder.
+
+    Attributes:
+        slices: uint8 [N, 1, H, W].
+        lengths: [B] slices in each scan; stays on the CPU.
+        labels: [B] class indices.
+        rows: [B] positions of the scans in their set.
+    """
+
+    slices: Tensor
+    lengths: Tensor
+    labels: Tensor
+    rows: Tensor
+
+    def to(self, device: torch.device) -> "Batch":
+        slices, labels, rows = (part.to(device, non_blocking=True) for part in (self.slices, self.labels, self.rows))
+        return Batch(slices, self.lengths, labels, rows)
+
+
+class CachedCases(Dataset):
+    def __init__(self, data: Sequence[Case], classes: Sequence[str], cache: ScanCache) -> None:
+        self.data = data
+        self.scans = [case.scan for case in data]
+        self.cache = cache
+        self.labels = torch.tensor([classes.index(case.label) for case in data])
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def class_weights(self) -> Tensor:
+        """Loss weights that give each class the same total and average 1 over the set."""
+        counts = self.labels.bincount()
+        return len(self) / (len(counts) * counts)
+
+    def batch(self, rows: Sequence[int]) -> Batch:
+        scans = [self.cache(self.data[row].scan).pixels for row in rows]
+        lengths, picked = torch.tensor([len(scan) for scan in scans]), torch.tensor(rows)
+        return Batch(torch.from_numpy(np.concatenate(scans))[:, None], lengths, self.labels[picked], picked)
+
+
+class BatchStream:
+    """Endless shuffled passes over a set, each cut into batches of near-equal size."""
+
+    def __init__(self, dataset: CachedCases, batch_size: int, seed: Sequence[int]) -> None:
+        self.dataset = dataset
+        self.seed = tuple(seed)
+        self.steps_per_pass = -(-len(dataset) // batch_size)
+
+    def __getitem__(self, step: int) -> Batch:
+        lap, place = divmod(step, self.steps_per_pass)
+        rows = _shuffled(len(self.dataset), (*self.seed, lap))[place :: self.steps_per_pass]
+        return self.dataset.batch(rows.tolist())
+
+    def sample(self, count: int) -> Tensor:
+        """About `count` slices, from as many scans as possible."""
+        rows = _shuffled(len(self.dataset), self.seed)[:count].tolist()
+        scans, generator = (self.dataset.batch([row]).slices for row in rows), np.random.default_rng(self.seed)
+        return torch.cat([scan[generator.permutation(len(scan))[: count // len(rows)]] for scan in scans])
+
+
+@lru_cache(maxsize=8)
+def _shuffled(count: int, seed: tuple[int, ...]) -> np.ndarray:
+    return np.random.default_rng(seed).permutation(count)
+
+
+class TrainingBatches(Dataset):
+    """One batch from each named set a step. An epoch is one pass over the set named "target".
+
+    Args:
+        sets: name to (dataset, batch size); a set whose dataset is None is left out.
+        workers: loader processes; by default none when the CPU also trains.
+    """
+
+    def __init__(
+        self,
+        sets: dict[str, tuple[CachedCases | None, int]],
+        seed: int,
+        device: torch.device,
+        workers: int | None = None,
+    ) -> None:
+        self.streams = {
+            name: BatchStream(dataset, size, (seed, number))
+            for number, (name, (dataset, size)) in enumerate(sets.items())
+            if dataset is not None
+        }
+        self.on_gpu = device.type == "cuda"
+        self.workers = (4 if self.on_gpu else 0) if workers is None else workers
+        self.epoch = 0
+
+    def __len__(self) -> int:
+        return self.streams["target"].steps_per_pass
+
+    def __getitem__(self, step: int) -> dict[str, Batch]:
+        return {name: stream[step] for name, stream in self.streams.items()}
+
+    def __iter__(self) -> Iterator[dict[str, Batch]]:
+        steps = range(self.epoch * len(self), (self.epoch + 1) * len(self))
+        yield from DataLoader(self, batch_size=None, sampler=steps, num_workers=self.workers, pin_memory=self.on_gpu)
