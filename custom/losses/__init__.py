@@ -1,0 +1,6 @@
+"""Transfer losses: each maps (source encoder's `Encodings`, target encoder's `Encodings`) to a scalar."""
+
+from custom.losses.cdrs import CDRSLoss
+from custom.losses.encodings import Encodings
+
+__all__ = ["CDRSLoss", "Encodings"]

@@ -1,0 +1,74 @@
+"""2D encoders from timm."""
+
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+from torch import Tensor, nn
+
+from custom.errors import InputError
+
+
+class SliceEncoder(nn.Module):
+    """Grey slices in [0, 1], [N, 1, H, W], to features [N, width].
+
+    Batch norm always uses its stored statistics. Batch statistics make the hypergradient erratic, and
+    would make a slice's features depend on the chunk it travels in.
+
+    Args:
+        backbone: a timm model name.
+        pretrained: start from timm's weights for that name.
+        weights: a local file of timm weights, used instead of a download.
+        frozen_stages: how many stages, from the input, keep their starting weights. A ResNet has five.
+    """
+
+    def __init__(
+        self, backbone: str, pretrained: bool = True, weights: str | None = None, frozen_stages: int = 0
+    ) -> None:
+        super().__init__()
+        self.name = backbone
+        self.backbone = _create(backbone, pretrained, weights).to(memory_format=torch.channels_last)
+        self.width = int(getattr(self.backbone, "head_hidden_size", None) or self.backbone.num_features)
+        if frozen_stages:
+            self._freeze(frozen_stages)
+        self.backbone.eval()
+
+    def train(self, mode: bool = True) -> "SliceEncoder":
+        self.training = mode
+        return self
+
+    def forward(self, slices: Tensor) -> Tensor:
+        normalised = (slices - 0.449) / 0.226  # ImageNet's mean and deviation, over its three colours
+        return self.backbone(normalised.to(memory_format=torch.channels_last))
+
+    def _freeze(self, count: int) -> None:
+        stages = [stage["module"] for stage in self.backbone.feature_info]
+        if count >= len(stages):
+            raise InputError(f"{self.name} has {len(stages)} stages. Set --frozen_stages below that.")
+        for name, module in self.backbone.named_modules():
+            if name == stages[count - 1]:
+                module.requires_grad_(False)
+                return
+            for parameter in module.parameters(recurse=False):
+                parameter.requires_grad_(False)
+
+
+def _create(name: str, pretrained: bool, weights: str | None) -> Any:
+    if not timm.is_model(name):
+        raise InputError(f"timm has no model called {name!r}. Use a name such as resnet50.a1_in1k.")
+    if weights is not None and not Path(weights).is_file():
+        raise InputError(f"The encoder weights {weights} do not exist. Correct the path, or leave it out to download.")
+    local: dict[str, Any] = {"pretrained_cfg_overlay": {"file": str(weights)}} if weights else {}
+    try:
+        # Asked for no classifier, timm would load non-strictly, and the wrong file would leave random weights.
+        model: Any = timm.create_model(name, pretrained=pretrained or bool(weights), in_chans=1, **local)
+    except Exception as error:  # the hub client and the weight loaders share no base class
+        if weights:
+            raise InputError(f"{weights} does not hold timm weights for {name}. Use the matching file.") from error
+        raise InputError(
+            f"Could not fetch the weights of {name} ({type(error).__name__}). With no network, copy model.safetensors "
+            f"from huggingface.co/timm/{name} and pass it as --encoder or --source_encoder."
+        ) from error
+    model.reset_classifier(0)
+    return model

@@ -1,0 +1,67 @@
+"""model.pt: a plain state dict, as the Model Zoo and MONAI Label expect, whose `card` buffer describes it."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from custom.errors import InputError
+from custom.files import write_tensors
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class ModelCard:
+    """All that inference needs besides the weights. It holds no path and no patient data.
+
+    Attributes:
+        takes: "volumes" or "slices".
+        phantom: trained on generated scans.
+        calibration: None for raw softmax probabilities.
+    """
+
+    classes: list[str]
+    normal_class: str | None
+    takes: str
+    phantom: bool
+    network: dict[str, Any]
+    preprocessing: dict[str, Any]
+    calibration: dict[str, Any] | None = None
+    format_version: int = field(default=FORMAT_VERSION)
+
+
+def save_model(path: Path, network: nn.Module, card: ModelCard) -> None:
+    state = {name: value.detach().cpu().contiguous() for name, value in network.state_dict().items()}
+    if not all(value.isfinite().all() for value in state.values()):
+        raise InputError("The weights are no longer finite, so they were not saved. Lower --learning_rate.")
+    state["card"] = torch.tensor(list(json.dumps(asdict(card)).encode()), dtype=torch.uint8)
+    write_tensors(path, state)
+
+
+class ModelFile:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(str(path)).expanduser()
+        if not self.path.is_file():
+            raise InputError(f"There is no model at {self.path}. Train one first, or pass --checkpoint its model.pt.")
+        try:
+            self.state: dict[str, Tensor] = torch.load(self.path, map_location="cpu", weights_only=True)
+            described = json.loads(self.state["card"].numpy().tobytes())
+        except Exception as error:
+            raise InputError(f"{self.path} is damaged or not from this bundle. Use a run's model.pt.") from error
+        if described["format_version"] > FORMAT_VERSION:
+            raise InputError(f"{self.path} comes from a newer release. Upgrade to read it.")
+        self.card = ModelCard(**described)
+
+    def load_into(self, network: nn.Module) -> nn.Module:
+        network.register_buffer("card", self.state["card"].clone())
+        try:
+            network.load_state_dict(self.state)
+        except RuntimeError as error:
+            raise InputError(
+                f"{self.path} does not fit network_def. Use the definition it was trained with."
+            ) from error
+        return network.eval()
