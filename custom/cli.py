@@ -1,0 +1,41 @@
+"""`pneumonia-ct`: what is not a bundle workflow."""
+
+from pathlib import Path
+from typing import Any
+
+import fire
+
+from custom.errors import show_errors_plainly
+
+BUNDLE = Path(__file__).resolve().parent.parent / "bundle"
+
+
+def demo(output_dir: str = "runs/demo", **settings: Any) -> None:
+    """Train on generated phantoms, then score a folder of new ones. Other flags are settings of train.json."""
+    from monai.bundle import ConfigParser, run  # slow to import, and --help does not need it
+
+    from custom.data.phantom_sets import write_phantom_scans
+    from custom.workflows.command_line import as_path, check_known
+
+    output, configs = as_path("output_dir", output_dir), BUNDLE / "configs"
+    for name in settings:
+        check_known(name, ConfigParser.load_config_file(configs / "train.json"))
+    run("training", config_file=str(configs / "train.json"), output_dir=str(output / "training"), **settings)
+    write_phantom_scans(output / "new_phantoms", patients_per_class=4, seed=2)
+    run(
+        "inference",
+        config_file=str(configs / "inference.json"),
+        dataset_dir=str(output / "new_phantoms"),
+        checkpoint=str(output / "training" / "model.pt"),
+        output_dir=str(output / "scored"),
+    )
+    print(
+        f"\nDone. These are phantom results, and say nothing about real scans.\n"
+        f"  Model, test metrics and source weights: {output / 'training'}\n"
+        f"  Predictions for new phantoms:           {output / 'scored'}"
+    )
+
+
+def main() -> None:
+    show_errors_plainly()
+    fire.Fire({"demo": demo})

@@ -1,0 +1,78 @@
+"""Keep the best model, and what a killed run needs to go on."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+from ignite.engine import Engine, Events
+from torch import nn
+
+from custom.engines.target_trainer import TargetTrainer
+from custom.errors import InputError
+from custom.files import write_tensors
+from custom.networks.model_file import ModelCard, save_model
+
+logger = logging.getLogger(__name__)
+RESUME_FORMAT_VERSION = 1
+
+
+class BestModel:
+    """Saves the network whenever its validation macro-F1 is the highest yet; the lower loss breaks ties."""
+
+    def __init__(self, path: Path, network: nn.Module, card: ModelCard) -> None:
+        self.path, self.network, self.card = path, network, card
+        self.score, self.epoch = (-1.0, 0.0), 0
+
+    def attach(self, engine: Engine) -> None:
+        engine.add_event_handler(Events.EPOCH_COMPLETED, self)
+
+    def __call__(self, engine: Engine) -> None:
+        score = engine.state.metrics["validation/macro_f1"], -engine.state.metrics["loss/validation"]
+        if score > self.score:
+            save_model(self.path, self.network, self.card)
+            self.score, self.epoch = score, engine.state.epoch
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"score": self.score, "epoch": self.epoch}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.score, self.epoch = state["score"], state["epoch"]
+
+
+class Resume:
+    """Saves after each epoch, and restores as it is attached. Random state follows from the step number.
+
+    Args:
+        handlers: those with a state of their own. They come before this one in the list of handlers.
+    """
+
+    def __init__(self, path: Path, handlers: dict[str, Any]) -> None:
+        self.path, self.handlers = path, handlers
+        self.finished = False
+
+    def attach(self, engine: TargetTrainer) -> None:
+        self.parts = {**engine.resumable_parts(), **self.handlers}
+        if self.path.exists():
+            self._restore(engine)
+        engine.add_event_handler(Events.EPOCH_COMPLETED, self._save)
+
+    def _save(self, engine: TargetTrainer) -> None:
+        state = {
+            "format_version": RESUME_FORMAT_VERSION,
+            "epoch": engine.state.epoch,
+            "finished": engine.should_terminate or engine.state.epoch == engine.state.max_epochs,
+            "parts": {name: part.state_dict() for name, part in self.parts.items()},
+        }
+        write_tensors(self.path, state)
+
+    def _restore(self, engine: TargetTrainer) -> None:
+        try:
+            state = torch.load(self.path, map_location="cpu", weights_only=True)
+            for name, part in self.parts.items():
+                part.load_state_dict(state["parts"][name])
+        except Exception as error:
+            raise InputError(f"{self.path} cannot be resumed. Delete its folder to start again.") from error
+        engine.state.epoch, engine.state.iteration = state["epoch"], state["epoch"] * engine.state.epoch_length
+        self.finished = state["finished"]
+        logger.info("Resuming after epoch %d.", state["epoch"])

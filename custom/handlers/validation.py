@@ -1,0 +1,28 @@
+"""Score the validation split after each epoch."""
+
+import numpy as np
+from ignite.engine import Engine, Events
+from torch import Tensor
+
+from custom.engines.scorer import ScanScorer
+from custom.errors import InputError
+from custom.evaluation.metrics import balanced_loss, headline_metrics
+
+
+class Validation:
+    """Adds `loss/validation` and `validation/<metric>` to the trainer's metrics."""
+
+    def __init__(self, scorer: ScanScorer, labels: Tensor) -> None:
+        self.scorer, self.truth = scorer, labels.numpy()
+
+    def attach(self, engine: Engine) -> None:
+        engine.add_event_handler(Events.EPOCH_COMPLETED, self)
+
+    def __call__(self, engine: Engine) -> None:
+        self.scorer.run()
+        if not all(row.probabilities for row in self.scorer.state.predictions):
+            raise InputError("Training diverged: outputs are not finite. No saved model was changed.")
+        probabilities = np.array([row.probabilities for row in self.scorer.state.predictions])
+        engine.state.metrics["loss/validation"] = balanced_loss(self.truth, probabilities)
+        for name, value in headline_metrics(self.truth, probabilities).items():
+            engine.state.metrics[f"validation/{name}"] = value

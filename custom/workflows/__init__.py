@@ -1,0 +1,1 @@
+"""What the bundle's configs call to check settings, gather data, and finish a run."""

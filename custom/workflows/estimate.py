@@ -1,0 +1,65 @@
+"""Tell a CPU user how long training will take, before anything is decoded."""
+
+import logging
+import time
+
+import torch
+
+from custom.data.labels import LabelledSet
+from custom.engines.compute import Compute
+from custom.networks import ScanClassifier
+from custom.workflows.settings import TrainingSettings
+from custom.workflows.training_data import FoundData
+
+logger = logging.getLogger(__name__)
+TIMED_PIXELS = 8 * 224**2
+TANGENT_COST = 3.5  # in forward passes
+
+
+def announce_duration(
+    found: FoundData,
+    settings: TrainingSettings,
+    compute: Compute,
+    network: ScanClassifier,
+    source_network: ScanClassifier | None,
+) -> None:
+    """Time each encoder on a few slices, and multiply by the passes that an epoch makes."""
+    if compute.device.type != "cpu":
+        return
+    scans = len(found.target.cases) * settings.split[0] / sum(settings.split)
+    held_out = scans * settings.split[1] / settings.split[0]
+    depth, steps = _mean_depth(found.target, settings), -(-scans // settings.batch_size)
+    batch = scans / steps * depth
+    forward, trained = _seconds_per_slice(network, settings, compute, batch)
+    step = batch * trained
+    if found.source is not None and source_network is not None:
+        examples = min(settings.source_batch_size, len(found.source.cases)) * _mean_depth(found.source, settings)
+        anchors = min(examples, settings.ranked_slices)
+        compared = min(batch, settings.ranked_slices) + anchors
+        source_forward, source_trained = _seconds_per_slice(source_network, settings, compute, compared)
+        step += (anchors + min(settings.validation_batch_size, held_out) * depth) * trained
+        step += (examples + compared) * source_trained + TANGENT_COST * (compared * forward + examples * source_forward)
+    minutes = settings.epochs * (steps * step + held_out * depth * forward) / 60
+    duration = f"{minutes / 60:.1f} hours" if minutes > 90 else f"{max(minutes, 1):.0f} min"
+    advice = " --preset small is sized for a CPU." if settings.preset == "full" else ""
+    logger.info("Estimated duration on this CPU: about %s for %d epochs.%s", duration, settings.epochs, advice)
+
+
+def _mean_depth(labelled: LabelledSet, settings: TrainingSettings) -> float:
+    return sum(min(case.scan.slice_count, settings.slices) for case in labelled.cases) / len(labelled.cases)
+
+
+def _seconds_per_slice(
+    network: ScanClassifier, settings: TrainingSettings, compute: Compute, batch: float
+) -> tuple[float, float]:
+    """For a forward pass, and for a training pass over `batch` slices."""
+    count = max(1, min(TIMED_PIXELS // settings.image_size**2, compute.chunk_size, round(batch)))
+    slices = torch.zeros(count, 1, settings.image_size, settings.image_size, dtype=torch.uint8)
+    for _ in range(2):  # the first round compiles the kernels
+        start = time.perf_counter()
+        features = compute.encode(network.encoder, slices)
+        forward = time.perf_counter() - start
+        features.sum().backward()
+        trained = time.perf_counter() - start + (forward if batch > compute.chunk_size else 0)
+    network.zero_grad()
+    return forward / count, trained / count

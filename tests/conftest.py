@@ -1,0 +1,27 @@
+import pytest
+
+from custom.data.phantom_sets import write_phantom_scans, write_phantom_source
+from tests.support import TINY, run_config
+
+
+@pytest.fixture(autouse=True, scope="session")
+def local_mlflow_store():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("MLFLOW_TRACKING_URI", raising=False)
+        yield
+
+
+@pytest.fixture(scope="session")
+def phantom_sets(tmp_path_factory):
+    """The flags that name a small target set and a small source set."""
+    folder = tmp_path_factory.mktemp("phantoms")
+    write_phantom_scans(folder / "target", patients_per_class=6, seed=0)
+    write_phantom_source(folder / "source", count=20, seed=1)
+    return {"dataset_dir": folder / "target", "source_dir": folder / "source"}
+
+
+@pytest.fixture(scope="session")
+def tiny_run(phantom_sets, tmp_path_factory):
+    output = tmp_path_factory.mktemp("tiny_run")
+    run_config("train", **TINY, **phantom_sets, output_dir=output)
+    return output

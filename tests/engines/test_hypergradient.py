@@ -1,0 +1,157 @@
+"""The engine's own step, held to autograd through the unrolled equations."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.func import functional_call
+
+from custom.data.batches import Batch
+from custom.engines.compute import Compute
+from custom.engines.hypergradient import ExactHypergradient, FiniteDifferences
+from custom.engines.learner import Learner
+from custom.engines.three_level_trainer import ThreeLevelTrainer
+from custom.engines.weighting import LearnedWeights
+from custom.losses import CDRSLoss
+from custom.networks import ScanClassifier, SliceEncoder
+
+SOURCE_RATE, TARGET_RATE, LAMBDA = 0.03, 0.02, 0.7
+SOURCE_CLASS_WEIGHTS, TARGET_CLASS_WEIGHTS = torch.tensor([0.75, 1.5]), torch.tensor([0.5, 1.0, 2.0])
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
+
+
+class SmoothEncoder(nn.Sequential):
+    name = "smooth"
+
+    def __init__(self, width):
+        super().__init__(nn.Conv2d(1, 3, 8, 8), nn.Tanh(), nn.Flatten(), nn.Linear(48, width), nn.Tanh())
+        self.width = width
+
+
+def timm_encoder(frozen_stages):
+    encoder = SliceEncoder("test_resnet", pretrained=False, frozen_stages=frozen_stages)
+    for module in encoder.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.weight.data.uniform_(0.5, 1.5), module.running_var.uniform_(0.5, 1.5)
+            module.running_mean.normal_(0, 0.1)
+    return encoder
+
+
+class RecordedWeights(LearnedWeights):
+    def update(self, rows, hypergradient):
+        self.hypergradient = hypergradient.detach()
+
+
+class Problem:
+    def __init__(self, source_encoder, target_encoder, source_lengths, source_pooling, device="cpu"):
+        def batch(lengths, classes):
+            slices = (torch.rand(sum(lengths), 1, 32, 32) * torch.rand(sum(lengths), 1, 1, 1) * 255).byte()
+            rows = torch.arange(len(lengths))
+            return Batch(slices, torch.tensor(lengths), rows % classes, rows).to(torch.device(device))
+
+        self.device = device
+        self.source = ScanClassifier(source_encoder, 2, source_pooling, 5, dropout=0.3).double().to(device)
+        self.target = ScanClassifier(target_encoder, 3, "lstm", 6, dropout=0.3).double().to(device)
+        self.batches = {
+            "source": batch(source_lengths, 2),
+            "target": batch([4, 2, 3], 3),
+            "validation": batch([2, 3], 3),
+        }
+        self.weights = torch.rand(len(source_lengths), dtype=torch.float64).to(device)
+
+    def by_engine(self, method, chunk_size=100):
+        self.masks = {}
+
+        def learner(name, network, rate, class_weights):
+            network = copy.deepcopy(network).train()
+
+            def record_first_mask(module, inputs, output):
+                self.masks.setdefault(name, (output != 0).double() / 0.7)
+
+            network.head.dropout.register_forward_hook(record_first_mask)
+            optimizer = torch.optim.SGD(network.parameters(), rate)
+            return Learner(network, optimizer, None, class_weights)
+
+        compute, weights = Compute(self.device, False, chunk_size), RecordedWeights(len(self.weights))
+        weights.values = self.weights.clone()
+        self.trainer = ThreeLevelTrainer(
+            source=learner("source", self.source, SOURCE_RATE, SOURCE_CLASS_WEIGHTS),
+            target=learner("target", self.target, TARGET_RATE, TARGET_CLASS_WEIGHTS),
+            **{"weights": weights, "transfer": CDRSLoss(), "transfer_weight": LAMBDA, "hypergradient": method(compute)},
+            **{"ranked_slices": 100, "batches": [self.batches], "compute": compute, "max_epochs": 1, "seed": 0},
+        )
+        torch.manual_seed(1)
+        self.trainer.step(self.batches)
+        return weights.hypergradient
+
+    def by_unrolling(self):
+        """Eq. 5 to 10 as they are written, with the dropout masks that the engine drew."""
+
+        def encode(network, parameters, batch):
+            own = {name.removeprefix("encoder."): value for name, value in parameters.items() if "encoder." in name}
+            return functional_call(network.encoder, own, batch.slices.double() / 255)
+
+        def losses(network, parameters, batch, class_weights, mask):
+            head = copy.deepcopy(network.head)
+            head.dropout = nn.Identity()
+            head.dropout.register_forward_hook(lambda module, inputs, output: output * mask)
+            own = {name.removeprefix("head."): value for name, value in parameters.items() if name.startswith("head.")}
+            logits = functional_call(head, own, (encode(network, parameters, batch), batch.lengths))
+            return -logits.log_softmax(1)[batch.rows, batch.labels] * class_weights.to(logits)[batch.labels]
+
+        def distances(network, parameters):
+            x, d = encode(network, parameters, scans), encode(network, parameters, examples)
+            return (x[:, None] - d).square().sum(2).sqrt().min(1).values
+
+        def stepped(parameters, loss, rate):
+            slopes = torch.autograd.grad(loss, [*parameters.values()], create_graph=True)
+            return {name: value - rate * slope for (name, value), slope in zip(parameters.items(), slopes, strict=True)}
+
+        examples, scans, held_out = self.batches.values()
+        theta, phi = (
+            {n: p for n, p in net.named_parameters() if p.requires_grad} for net in (self.source, self.target)
+        )
+        c = self.weights.clone().requires_grad_()
+        with torch.backends.cudnn.flags(enabled=False):  # cuDNN's LSTM has no second derivative
+            weighted = c * losses(self.source, theta, examples, SOURCE_CLASS_WEIGHTS, self.masks["source"])
+            a, b = distances(self.source, stepped(theta, weighted.mean(), SOURCE_RATE)), distances(self.target, phi)
+            hinge = torch.stack([torch.relu(-(a[i] - a[j]) * (b[i] - b[j])) for j in range(len(a)) for i in range(j)])
+            objective = losses(self.target, phi, scans, TARGET_CLASS_WEIGHTS, self.masks["target"]).mean()
+            self.next_phi = stepped(phi, objective + LAMBDA * hinge.mean(), TARGET_RATE)
+            return torch.autograd.grad(losses(self.target, self.next_phi, held_out, TARGET_CLASS_WEIGHTS, 1).mean(), c)[
+                0
+            ]
+
+
+def relative_error(found, truth):
+    assert truth.abs().min() > 0
+    return ((found - truth).norm() / truth.norm()).item()
+
+
+SOURCES = [pytest.param([1] * 5, "mean", id="2D source"), pytest.param([2, 1, 3], "lstm", id="3D source")]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("chunk_size", "frozen_stages"), [(100, 0), (3, 2)])
+@pytest.mark.parametrize(("lengths", "pooling"), SOURCES)
+def test_exact_hypergradient_equals_unrolled_autograd(lengths, pooling, chunk_size, frozen_stages, device):
+    torch.manual_seed(0)
+    problem = Problem(timm_encoder(frozen_stages), timm_encoder(frozen_stages), lengths, pooling, device)
+    error = relative_error(problem.by_engine(ExactHypergradient, chunk_size), problem.by_unrolling())
+    print(f"relative error {error:.1e}")
+    assert error < 1e-8
+    reached = dict(problem.trainer.target.network.named_parameters())
+    for name, value in problem.next_phi.items():
+        torch.testing.assert_close(reached[name], value, rtol=1e-9, atol=1e-12)
+
+
+@pytest.mark.parametrize(("lengths", "pooling"), SOURCES)
+def test_finite_differences_agree_with_exact_on_a_smooth_network(lengths, pooling):
+    torch.manual_seed(0)
+    problem = Problem(SmoothEncoder(7), SmoothEncoder(9), lengths, pooling)
+    exact = problem.by_engine(ExactHypergradient)
+    assert relative_error(exact, problem.by_unrolling()) < 1e-8
+    error = relative_error(problem.by_engine(lambda compute: FiniteDifferences(compute, radius=1e-4)), exact)
+    print(f"relative error {error:.1e}")
+    assert error < 1e-6

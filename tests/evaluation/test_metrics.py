@@ -1,0 +1,39 @@
+import numpy as np
+import pytest
+from sklearn import metrics as sklearn
+
+from custom.evaluation.metrics import balanced_loss, full_metrics, headline_metrics
+
+
+def random_predictions(count):
+    generator = np.random.default_rng(0)
+    return generator.choice(3, count, p=[0.6, 0.3, 0.1]), generator.dirichlet(np.ones(3), count)
+
+
+def test_metrics_equal_scikit_learns():
+    truth, probabilities = random_predictions(80)
+    found = headline_metrics(truth, probabilities)
+    assert found["macro_f1"] == pytest.approx(sklearn.f1_score(truth, probabilities.argmax(1), average="macro"))
+    assert found["auc"] == pytest.approx(sklearn.roc_auc_score(truth, probabilities, multi_class="ovr"))
+    expected = sklearn.log_loss(truth, probabilities, sample_weight=1 / np.bincount(truth)[truth])
+    assert balanced_loss(truth, probabilities) == pytest.approx(expected)
+
+
+def test_calibration_error_of_a_known_case():
+    probabilities = np.array([[0.95, 0.05]] * 4 + [[0.35, 0.65]] * 4)
+    found = headline_metrics(np.array([0, 0, 0, 1, 1, 1, 1, 1]), probabilities)
+    assert found["ece"] == pytest.approx((abs(0.75 - 0.95) + abs(1 - 0.65)) / 2)
+
+
+def test_repeating_each_patients_scan_does_not_narrow_the_intervals():
+    truth, probabilities = random_predictions(30)
+    once = full_metrics(truth, probabilities, np.arange(30), "abc")
+    repeated = full_metrics(truth.repeat(5), probabilities.repeat(5, axis=0), np.arange(30).repeat(5), "abc")
+    low, high = once["intervals"]["accuracy"]
+    assert low < once["accuracy"] < high
+    assert repeated["intervals"]["accuracy"] == pytest.approx([low, high])
+
+
+def test_a_folder_of_one_class_has_no_auc():
+    found = full_metrics(np.zeros(3, int), np.array([[0.9, 0.1]] * 3), np.arange(3), "ab")
+    assert (found["auc"], found["intervals"]["auc"], found["macro_f1"]) == (None, None, 1)

@@ -1,0 +1,77 @@
+import pytest
+import timm
+import torch
+from monai.networks import copy_model_state
+
+from custom.errors import InputError
+from custom.networks import ScanClassifier, SliceEncoder
+from custom.networks.model_file import ModelCard, ModelFile, save_model
+
+
+def classifier(pooling="lstm"):
+    return ScanClassifier(SliceEncoder("test_resnet", pretrained=False), 3, pooling, dropout=0)
+
+
+def card_of(network, **changes):
+    return ModelCard(["a", "b", "c"], None, "volumes", False, network.settings, {}, **changes)
+
+
+@pytest.mark.parametrize("pooling", ["lstm", "mean"])
+def test_neither_padding_nor_other_scans_change_the_answer_even_in_training(pooling):
+    torch.manual_seed(0)
+    network, scans = classifier(pooling).train(), torch.rand(2, 1, 7, 32, 32)
+    alone = network(scans[:1, :, :3])
+    assert not torch.allclose(network(scans[:1]), alone, atol=1e-4)
+    scans[0, :, 3:] = torch.nan
+    torch.testing.assert_close(network(scans, torch.tensor([3, 7]))[:1], alone)
+
+
+def test_weights_load_from_a_local_file(tmp_path):
+    original = timm.create_model("resnet18")
+    torch.save(original.state_dict(), tmp_path / "weights.pth")
+    encoder = SliceEncoder("resnet18", weights=str(tmp_path / "weights.pth"))
+    torch.testing.assert_close(encoder.backbone.conv1.weight, original.conv1.weight.sum(1, keepdim=True))
+    with pytest.raises(InputError, match="does not hold timm weights for densenet121"):
+        SliceEncoder("densenet121", weights=str(tmp_path / "weights.pth"))
+
+
+@pytest.mark.parametrize(
+    ("backbone", "first_trained"), [("resnet18", "layer2.0.conv1"), ("densenet121", "features.transition1.norm")]
+)
+def test_frozen_stages_are_the_first_ones(backbone, first_trained):
+    parameters = dict(SliceEncoder(backbone, pretrained=False, frozen_stages=2).backbone.named_parameters())
+    trained = [name for name, value in parameters.items() if value.requires_grad]
+    assert trained == list(parameters)[list(parameters).index(f"{first_trained}.weight") :]
+
+
+def test_the_model_file_is_a_plain_state_dict_that_rebuilds_its_network(tmp_path):
+    network, scan = classifier().eval(), torch.rand(1, 1, 4, 32, 32)
+    save_model(tmp_path / "model.pt", network, card_of(network))
+    model = ModelFile(tmp_path / "model.pt")
+    assert model.card == card_of(network)
+    assert torch.equal(model.load_into(ScanClassifier.from_settings(model.card.network))(scan), network(scan))
+    as_the_zoo_does = classifier().eval()
+    copy_model_state(as_the_zoo_does, torch.load(tmp_path / "model.pt", weights_only=True))
+    assert torch.equal(as_the_zoo_does(scan), network(scan))
+    with pytest.raises(InputError, match="does not fit network_def"):
+        model.load_into(classifier("mean"))
+
+
+def test_nan_weights_never_replace_a_model(tmp_path):
+    network = classifier()
+    save_model(tmp_path / "model.pt", network, card_of(network))
+    good = (tmp_path / "model.pt").read_bytes()
+    network.head.linear.bias.data[0] = torch.nan
+    with pytest.raises(InputError, match="no longer finite"):
+        save_model(tmp_path / "model.pt", network, card_of(network))
+    assert (tmp_path / "model.pt").read_bytes() == good
+
+
+def test_foreign_and_newer_files_are_refused(tmp_path):
+    network = classifier()
+    torch.save(network.state_dict(), tmp_path / "foreign.pt")
+    save_model(tmp_path / "newer.pt", network, card_of(network, format_version=99))
+    with pytest.raises(InputError, match="not from this bundle"):
+        ModelFile(tmp_path / "foreign.pt")
+    with pytest.raises(InputError, match="newer release"):
+        ModelFile(tmp_path / "newer.pt")

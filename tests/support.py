@@ -1,0 +1,61 @@
+"""Helpers shared by the tests."""
+
+import csv
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from monai.bundle import ConfigWorkflow
+
+from custom.errors import InputError
+
+ROOT = Path(__file__).resolve().parent.parent
+BUNDLE = ROOT / "bundle"
+REAL_CT = Path(os.environ.get("REAL_CT", ROOT.parent / "shared" / "data"))
+needs_real_ct = pytest.mark.skipif(not REAL_CT.is_dir(), reason="no real CT here; set REAL_CT to its folder")
+RUN_IDS = {"train": "training", "evaluate": "evaluating", "inference": "inference"}
+TINY = {
+    "preset": "phantom",
+    "backbone": "test_resnet",
+    "source_backbone": "test_resnet",
+    "pretrained": False,
+    "frozen_stages": 0,
+    "epochs": 2,
+    "slices": 4,
+    "device": "cpu",
+}
+
+
+def command(config, **flags):
+    start = [sys.executable, "-m", "monai.bundle", "run", RUN_IDS[config], "--config_file", f"configs/{config}.json"]
+    return start + [part for name, value in flags.items() for part in (f"--{name}", str(value))]
+
+
+def run_command(config, cwd=BUNDLE, **flags):
+    return subprocess.run(command(config, **flags), cwd=cwd, capture_output=True, text=True)
+
+
+def workflow(config, **flags):
+    flags = {name: str(value) if isinstance(value, Path) else value for name, value in flags.items()}
+    return ConfigWorkflow(str(BUNDLE / "configs" / f"{config}.json"), logging_file=False, **flags)
+
+
+def run_config(config, **flags):
+    """The same config as the command runs, without the start-up time. Errors come out unwrapped."""
+    job = workflow(config, **flags)
+    try:
+        job.initialize()
+        job.run()
+    except RuntimeError as error:
+        cause = error
+        while cause is not None and not isinstance(cause, InputError | OSError):
+            cause = cause.__cause__
+        raise cause or error from None
+    return job.parser
+
+
+def read_rows(path):
+    with open(path, newline="", encoding="utf-8") as stream:
+        return list(csv.DictReader(stream))
