@@ -101,4 +101,7 @@ class Compute:
         return self._by_chunk(along, slices).to(full)
 
     def _by_chunk(self, function: Callable[[Tensor], Tensor], slices: Tensor) -> Tensor:
-        return torch.cat([function(chunk) for chunk in slices.split(self.chunk_size)])
+        """Slices are dealt out in turn, so that each chunk's batch statistics come from many scans."""
+        count = -(-len(slices) // self.chunk_size)
+        dealt = torch.cat([torch.arange(first, len(slices), count) for first in range(count)])
+        return torch.cat([function(slices[first::count]) for first in range(count)])[dealt.argsort()]

@@ -14,7 +14,7 @@ from custom.engines.compute import Compute
 from custom.engines.learner import Learner
 from custom.errors import InputError
 
-STANDARDISING_SLICES = 256
+SAMPLE_SLICES = 256
 
 
 class TargetTrainer(Trainer):
@@ -65,19 +65,18 @@ class TargetTrainer(Trainer):
         return self.state.output
 
     @torch.no_grad()
-    def _standardise_heads(self) -> None:
-        for name, learner in self.learners().items():
-            slices = self.batches.streams[name].sample(STANDARDISING_SLICES).to(self.compute.device)
-            learner.network.head.standardise_like(self.compute.encode(learner.network.encoder, slices))
+    def _encode_sample(self, name: str) -> Tensor:
+        slices = self.batches.streams[name].sample(SAMPLE_SLICES).to(self.compute.device)
+        return self.compute.encode(self.learners()[name].network.encoder, slices)
 
     def _start_epoch(self) -> None:
-        if self.state.epoch == 1:
-            self._standardise_heads()
         self.batches.epoch = self.state.epoch - 1
         self.set_data(self.batches)
         self._step_losses.clear()
-        for learner in self.learners().values():
+        for name, learner in self.learners().items():
             learner.network.train()
+            if self.state.epoch == 1:
+                learner.network.head.standardise_like(self._encode_sample(name))
 
     def _finish_epoch(self) -> None:
         steps = self._step_losses
@@ -90,3 +89,6 @@ class TargetTrainer(Trainer):
         self.state.metrics["learning_rate"] = self.target.learning_rate
         for learner in self.learners().values():
             learner.schedule.step()
+        if self.target.network.encoder.batch_norm == "batch":
+            with self.target.network.encoder.measuring_statistics():
+                self._encode_sample("target")

@@ -61,16 +61,17 @@ class ThreeLevelTrainer(TargetTrainer):
         self.source.descend(source_loss)
 
         # Stage II (Eq. 7 to 9): φ → φ' on the labels, and on how θ' ranks N target slices against M source images.
-        ranked, anchors = self._sample(scans.slices), examples.slices[self._sample(examples.slices)]
+        (ranked, others), anchors = self._draw(scans.slices), examples.slices[self._draw(examples.slices)[0]]
         compared, counts = torch.cat([scans.slices[ranked], anchors]), [len(ranked), len(anchors)]
 
         def coupling(by_source: Tensor, by_target: Tensor) -> Tensor:
             return self.transfer(Encodings(*by_source.split(counts)), Encodings(*by_target.split(counts)))
 
-        by_source = encode(source_encoder, compared)  # [N + M, D_source]
-        features = encode(target_encoder, torch.cat([scans.slices, anchors]))
-        of_scans, of_anchors = features.split([len(scans.slices), len(anchors)])
-        by_target = torch.cat([of_scans[ranked], of_anchors])  # [N + M, D_target]
+        by_source, by_target = encode(source_encoder, compared), encode(target_encoder, compared)  # [N + M, D]
+        of_scans = by_target[: len(ranked)]
+        if len(others):
+            of_scans = torch.cat([of_scans, encode(target_encoder, scans.slices[others])])
+        of_scans = of_scans[torch.cat([ranked, others]).argsort()]
         at_phi = Pass(target_encoder, snapshot(target_encoder), compared, by_target.detach())
         transfer_loss = coupling(by_source.detach(), by_target)
         target_loss = self.target.losses(of_scans, scans).mean() + self.transfer_weight * transfer_loss
@@ -90,8 +91,12 @@ class ThreeLevelTrainer(TargetTrainer):
             "loss/transfer": transfer_loss,
         }
 
-    def _sample(self, slices: Tensor) -> Tensor:
-        return torch.randperm(len(slices))[: self.ranked_slices].sort().values.to(slices.device)
+    def _draw(self, slices: Tensor) -> tuple[Tensor, Tensor]:
+        """Rows for the transfer loss, and the rest: none, or enough to have batch statistics of their own."""
+        if len(slices) <= self.ranked_slices:
+            return torch.arange(len(slices)), torch.arange(0)
+        order, count = torch.randperm(len(slices)), min(self.ranked_slices, len(slices) // 2)
+        return order[:count], order[count:]
 
 
 def _gradient(output: Tensor, module: nn.Module, cotangent: Tensor | None = None) -> Parameters:

@@ -1,5 +1,7 @@
 """2D encoders from timm."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +15,24 @@ from custom.errors import InputError
 class SliceEncoder(nn.Module):
     """Grey slices in [0, 1], [N, 1, H, W], to features [N, width].
 
-    Batch norm always uses its stored statistics. Batch statistics make the hypergradient erratic, and
-    would make a slice's features depend on the chunk it travels in.
+    No forward pass changes the stored batch-norm statistics, so every pass can be repeated exactly.
 
     Args:
         backbone: a timm model name.
         pretrained: start from timm's weights for that name.
         weights: a local file of timm weights, used instead of a download.
         frozen_stages: how many stages, from the input, keep their starting weights. A ResNet has five.
+        batch_norm: in training, "batch" normalises by the slices at hand, which high learning rates need;
+            "frozen" keeps the stored statistics, which gives a steadier hypergradient.
     """
 
     def __init__(
-        self, backbone: str, pretrained: bool = True, weights: str | None = None, frozen_stages: int = 0
+        self,
+        backbone: str,
+        pretrained: bool = True,
+        weights: str | None = None,
+        frozen_stages: int = 0,
+        batch_norm: str = "frozen",
     ) -> None:
         super().__init__()
         self.name = backbone
@@ -32,15 +40,31 @@ class SliceEncoder(nn.Module):
         self.width = int(getattr(self.backbone, "head_hidden_size", None) or self.backbone.num_features)
         if frozen_stages:
             self._freeze(frozen_stages)
+        self.batch_norm = batch_norm
         self.backbone.eval()
 
     def train(self, mode: bool = True) -> "SliceEncoder":
         self.training = mode
+        for layer in self._adaptive_norms():
+            layer.training, layer.track_running_stats = mode, not mode
         return self
+
+    @contextmanager
+    def measuring_statistics(self) -> Iterator[None]:
+        """The passes made inside replace the statistics that evaluation uses."""
+        for layer in self._adaptive_norms():
+            layer.training, layer.track_running_stats, layer.momentum = True, True, None
+            layer.reset_running_stats()
+        yield
+        self.train(self.training)
 
     def forward(self, slices: Tensor) -> Tensor:
         normalised = (slices - 0.449) / 0.226  # ImageNet's mean and deviation, over its three colours
         return self.backbone(normalised.to(memory_format=torch.channels_last))
+
+    def _adaptive_norms(self) -> list[nn.BatchNorm2d]:
+        layers = [layer for layer in self.modules() if isinstance(layer, nn.BatchNorm2d) and layer.weight.requires_grad]
+        return layers if self.batch_norm == "batch" else []
 
     def _freeze(self, count: int) -> None:
         stages = [stage["module"] for stage in self.backbone.feature_info]

@@ -55,6 +55,7 @@ def _seconds_per_slice(
     """For a forward pass, and for a training pass over `batch` slices."""
     count = max(1, min(TIMED_PIXELS // settings.image_size**2, compute.chunk_size, round(batch)))
     slices = torch.zeros(count, 1, settings.image_size, settings.image_size, dtype=torch.uint8)
+    network.train()
     for _ in range(2):  # the first round compiles the kernels
         start = time.perf_counter()
         features = compute.encode(network.encoder, slices)

@@ -48,6 +48,7 @@ class TrainingSettings(BaseModel):
     source_backbone: str
     pretrained: bool
     frozen_stages: NonNegativeInt
+    batch_norm: Literal["batch", "frozen"]
     pooling: Literal["lstm", "mean"]
     hidden_size: PositiveInt
     dropout: Fraction
@@ -56,7 +57,7 @@ class TrainingSettings(BaseModel):
     betas: tuple[Fraction, Fraction]
     weight_decay: NonNegative
     transfer_weight: NonNegative
-    ranked_slices: Annotated[int, Field(ge=2)]
+    ranked_slices: Annotated[int, Field(ge=4)]
     weight_rate: NonNegative
     hypergradient: Literal["exact", "finite_differences"]
     convergence_tolerance: NonNegative

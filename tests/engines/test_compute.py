@@ -24,6 +24,22 @@ def test_chunks_bound_the_memory_kept_for_backward():
     assert bytes_kept_for_backward(compute, encoder, 64) < bytes_kept_for_backward(compute, encoder, 4)
 
 
+def test_with_batch_statistics_chunked_passes_agree_and_store_nothing():
+    torch.manual_seed(0)
+    encoder = SliceEncoder("test_resnet", pretrained=False, batch_norm="batch").double().train()
+    compute, slices = Compute("cpu", False, chunk_size=4), torch.randint(256, (10, 1, 64, 64), dtype=torch.uint8)
+    stored = [buffer.clone() for buffer in encoder.buffers()]
+    direction = {name: torch.randn_like(value) for name, value in snapshot(encoder).items()}
+    compute.encode(encoder, slices).sum().backward()
+    backward = sum((value.grad * direction[name]).sum() for name, value in encoder.named_parameters())
+    torch.testing.assert_close(compute.tangent(encoder, snapshot(encoder), direction, slices).sum(), backward)
+    assert all(map(torch.equal, stored, encoder.buffers()))
+
+    with encoder.measuring_statistics():
+        measured = encoder(slices.double() / 255)
+    assert (encoder.eval()(slices.double() / 255) - measured).norm() < 0.1 * measured.norm()
+
+
 @pytest.mark.parametrize("backbone", ["resnet18", "densenet121"])
 def test_the_bfloat16_tangent_follows_the_float32_one(backbone):
     torch.manual_seed(0)

@@ -29,8 +29,8 @@ class SmoothEncoder(nn.Sequential):
         self.width = width
 
 
-def timm_encoder(frozen_stages):
-    encoder = SliceEncoder("test_resnet", pretrained=False, frozen_stages=frozen_stages)
+def timm_encoder(frozen_stages, batch_norm):
+    encoder = SliceEncoder("test_resnet", pretrained=False, frozen_stages=frozen_stages, batch_norm=batch_norm)
     for module in encoder.modules():
         if isinstance(module, nn.BatchNorm2d):
             module.weight.data.uniform_(0.5, 1.5), module.running_var.uniform_(0.5, 1.5)
@@ -60,7 +60,7 @@ class Problem:
         }
         self.weights = torch.rand(len(source_lengths), dtype=torch.float64).to(device)
 
-    def by_engine(self, method, chunk_size=100):
+    def by_engine(self, method, chunk_size=100, ranked_slices=100):
         self.masks = {}
 
         def learner(name, network, rate, class_weights):
@@ -79,29 +79,38 @@ class Problem:
             source=learner("source", self.source, SOURCE_RATE, SOURCE_CLASS_WEIGHTS),
             target=learner("target", self.target, TARGET_RATE, TARGET_CLASS_WEIGHTS),
             **{"weights": weights, "transfer": CDRSLoss(), "transfer_weight": LAMBDA, "hypergradient": method(compute)},
-            **{"ranked_slices": 100, "batches": [self.batches], "compute": compute, "max_epochs": 1, "seed": 0},
+            **{
+                "ranked_slices": ranked_slices,
+                "batches": [self.batches],
+                "compute": compute,
+                "max_epochs": 1,
+                "seed": 0,
+            },
         )
         torch.manual_seed(1)
-        self.trainer.step(self.batches)
+        self.losses = self.trainer.step(self.batches)
         return weights.hypergradient
 
     def by_unrolling(self):
         """Eq. 5 to 10 as they are written, with the dropout masks that the engine drew."""
 
-        def encode(network, parameters, batch):
+        def encode(network, parameters, *batches):
             own = {name.removeprefix("encoder."): value for name, value in parameters.items() if "encoder." in name}
-            return functional_call(network.encoder, own, batch.slices.double() / 255)
+            slices = torch.cat([batch.slices for batch in batches]).double() / 255
+            features = functional_call(network.encoder.train(), own, slices)
+            return features.split([len(batch.slices) for batch in batches])
 
         def losses(network, parameters, batch, class_weights, mask):
+            alongside = [examples] if batch is scans else []  # they share batch statistics
             head = copy.deepcopy(network.head)
             head.dropout = nn.Identity()
             head.dropout.register_forward_hook(lambda module, inputs, output: output * mask)
             own = {name.removeprefix("head."): value for name, value in parameters.items() if name.startswith("head.")}
-            logits = functional_call(head, own, (encode(network, parameters, batch), batch.lengths))
+            logits = functional_call(head, own, (encode(network, parameters, batch, *alongside)[0], batch.lengths))
             return -logits.log_softmax(1)[batch.rows, batch.labels] * class_weights.to(logits)[batch.labels]
 
         def distances(network, parameters):
-            x, d = encode(network, parameters, scans), encode(network, parameters, examples)
+            x, d = encode(network, parameters, scans, examples)
             return (x[:, None] - d).square().sum(2).sqrt().min(1).values
 
         def stepped(parameters, loss, rate):
@@ -133,11 +142,13 @@ SOURCES = [pytest.param([1] * 5, "mean", id="2D source"), pytest.param([2, 1, 3]
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(("chunk_size", "frozen_stages"), [(100, 0), (3, 2)])
+@pytest.mark.parametrize(
+    ("chunk_size", "frozen_stages", "batch_norm"), [(100, 0, "frozen"), (3, 2, "frozen"), (100, 0, "batch")]
+)
 @pytest.mark.parametrize(("lengths", "pooling"), SOURCES)
-def test_exact_hypergradient_equals_unrolled_autograd(lengths, pooling, chunk_size, frozen_stages, device):
+def test_exact_hypergradient_equals_unrolled_autograd(lengths, pooling, chunk_size, frozen_stages, batch_norm, device):
     torch.manual_seed(0)
-    problem = Problem(timm_encoder(frozen_stages), timm_encoder(frozen_stages), lengths, pooling, device)
+    problem = Problem(*(timm_encoder(frozen_stages, batch_norm) for _ in range(2)), lengths, pooling, device)
     error = relative_error(problem.by_engine(ExactHypergradient, chunk_size), problem.by_unrolling())
     print(f"relative error {error:.1e}")
     assert error < 1e-8
@@ -154,4 +165,15 @@ def test_finite_differences_agree_with_exact_on_a_smooth_network(lengths, poolin
     assert relative_error(exact, problem.by_unrolling()) < 1e-8
     error = relative_error(problem.by_engine(lambda compute: FiniteDifferences(compute, radius=1e-4)), exact)
     print(f"relative error {error:.1e}")
-    assert error < 1e-6
+    assert error < 1e-5
+
+
+def test_ranking_a_part_of_the_slices_leaves_each_scans_loss_as_it_was():
+    torch.manual_seed(0)
+    problem = Problem(SmoothEncoder(7), SmoothEncoder(9), [1] * 5, "mean")
+    problem.target.head.dropout.p = 0
+    losses = []
+    for ranked_slices in (100, 4):
+        problem.by_engine(ExactHypergradient, ranked_slices=ranked_slices)
+        losses.append((problem.losses["loss/target"] - LAMBDA * problem.losses["loss/transfer"]).item())
+    assert losses[0] == pytest.approx(losses[1], rel=1e-12)

@@ -19,7 +19,11 @@ def runs_in(output):
 
 
 def test_a_killed_run_resumes_to_the_same_weights_in_the_same_mlflow_run(phantom_sets, tmp_path):
-    flags, whole, broken = {**TINY, **phantom_sets, "epochs": 6}, tmp_path / "whole", tmp_path / "broken"
+    flags, whole, broken = (
+        {**TINY, **phantom_sets, "epochs": 6},
+        tmp_path / "whole",
+        tmp_path / "broken",
+    )
     assert run_command("train", **flags, output_dir=whole).returncode == 0
     with subprocess.Popen(command("train", **flags, output_dir=broken), cwd=BUNDLE) as process:
         while not any(broken.glob("unfinished/*/resume.pt")) and process.poll() is None:
