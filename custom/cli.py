@@ -6,6 +6,7 @@ from typing import Any
 import fire
 
 from custom.errors import show_errors_plainly
+from custom.paths import as_path, input_path
 
 BUNDLE = Path(__file__).resolve().parent.parent / "bundle"
 
@@ -15,7 +16,7 @@ def demo(output_dir: str = "runs/demo", **settings: Any) -> None:
     from monai.bundle import ConfigParser, run  # slow to import, and --help does not need it
 
     from custom.data.phantom_sets import write_phantom_scans
-    from custom.workflows.command_line import as_path, check_known
+    from custom.workflows.command_line import check_known
 
     output, configs = as_path("output_dir", output_dir), BUNDLE / "configs"
     for name in settings:
@@ -32,10 +33,18 @@ def demo(output_dir: str = "runs/demo", **settings: Any) -> None:
     print(
         f"\nDone. These are phantom results, and say nothing about real scans.\n"
         f"  Model, test metrics and source weights: {output / 'training'}\n"
-        f"  Predictions for new phantoms:           {output / 'scored'}"
+        f"  Predictions for new phantoms:           {output / 'scored' / 'report.html'}"
     )
+
+
+@fire.decorators.SetParseFn(str, "folder")
+def inspect(folder: str, slices: bool = False) -> None:
+    """List what inference would score or skip in a folder, and why. With --slices, each image is a case."""
+    from custom.workflows.inspection import inspect_folder
+
+    inspect_folder(input_path("folder", folder), "slices" if slices else "volumes")
 
 
 def main() -> None:
     show_errors_plainly()
-    fire.Fire({"demo": demo})
+    fire.Fire({"demo": demo, "inspect": inspect})

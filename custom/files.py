@@ -11,8 +11,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import torch
-
 
 @contextmanager
 def replacing(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
@@ -39,12 +37,6 @@ def write_bytes(path: Path, content: bytes | memoryview) -> None:
 
 def write_json(path: Path, content: Any) -> None:
     write_bytes(path, json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
-
-
-def write_tensors(path: Path, content: Any) -> None:
-    buffer = io.BytesIO()  # torch.save would report a full disk as a stream position mismatch
-    torch.save(content, buffer)
-    write_bytes(path, buffer.getbuffer())
 
 
 def csv_bytes(rows: Iterable[Sequence[object]]) -> bytes:

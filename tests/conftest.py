@@ -1,7 +1,7 @@
 import pytest
 
 from custom.data.phantom_sets import write_phantom_scans, write_phantom_source
-from tests.support import TINY, run_config
+from tests.support import REAL_CT, TINY, run_config
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -25,3 +25,12 @@ def tiny_run(phantom_sets, tmp_path_factory):
     output = tmp_path_factory.mktemp("tiny_run")
     run_config("train", **TINY, **phantom_sets, output_dir=output)
     return output
+
+
+@pytest.fixture(scope="session")
+def real_model(tmp_path_factory):
+    """Trained on real CT, but so briefly that its probabilities are not saturated."""
+    output = tmp_path_factory.mktemp("real_model")
+    flags = {"preset": "small", "epochs": 1, "frozen_stages": 4, "batch_size": 32, "device": "cpu"}
+    run_config("train", **flags, dataset_dir=REAL_CT / "cc-ccii-128", output_dir=output)
+    return output / "model.pt"

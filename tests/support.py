@@ -9,6 +9,9 @@ from pathlib import Path
 import pytest
 from monai.bundle import ConfigWorkflow
 
+from custom.data.discovery import find_scans
+from custom.data.preprocessing import ScanPreprocessing
+from custom.data.scan import Rejected
 from custom.errors import InputError
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -59,3 +62,15 @@ def run_config(config, **flags):
 def read_rows(path):
     with open(path, newline="", encoding="utf-8") as stream:
         return list(csv.DictReader(stream))
+
+
+def outcomes(folder, slices=8, whole=False):
+    """Each scan's (status, reason) before any model sees it; with `whole`, its `Prepared`."""
+    found = []
+    for scan in find_scans(folder):
+        try:
+            prepared = ScanPreprocessing(64, slices, (-1350, 150))(scan, expect="volumes")
+            found.append(prepared if whole else ("review" if prepared.doubts else "ok", "; ".join(prepared.doubts)))
+        except Rejected as rejection:
+            found.append((rejection.status, str(rejection)))
+    return found

@@ -14,10 +14,12 @@ from custom.files import digest, replacing
 
 
 class ScanCache:
-    def __init__(self, folder: Path, preprocessing: ScanPreprocessing) -> None:
+    """`expect` is passed on to the preprocessing."""
+
+    def __init__(self, folder: Path, preprocessing: ScanPreprocessing, expect: str | None = None) -> None:
         self.folder = Path(folder)
-        self.preprocessing = preprocessing
-        self._recipe = digest(__version__, type(preprocessing).__qualname__, preprocessing.settings())
+        self.preprocessing, self.expect = preprocessing, expect
+        self._recipe = digest(__version__, type(preprocessing).__qualname__, preprocessing.settings(), expect)
 
     def fill(self, scan: Scan) -> str:
         """Preprocess a scan unless its entry is intact and its files are unchanged; return a digest of the pixels."""
@@ -27,7 +29,7 @@ class ScanCache:
         except Exception:  # missing or damaged: either way it is made again
             stored_stamp = None
         if stored_stamp != stamp:
-            prepared = self.preprocessing(scan)
+            prepared = self.preprocessing(scan, self.expect)
             facts = asdict(prepared)
             with replacing(self._file(scan), durable=False) as stream:
                 np.savez(stream, pixels=facts.pop("pixels"), facts=json.dumps(facts), stamp=stamp)

@@ -13,6 +13,7 @@ from custom.data.formats.dicom_header import Frame, HeaderReader
 from custom.data.formats.dicom_series import dicom_scans
 from custom.data.grouping import natural_order
 from custom.data.scan import MIN_VOLUME_SLICES, Failed, Scan, Skipped, unreadable
+from custom.errors import InputError
 
 MAX_DEPTH = 64
 SYSTEM_FOLDERS = {"__MACOSX", ".git", ".ipynb_checkpoints", "@eaDir", "$RECYCLE.BIN", "System Volume Information"}
@@ -35,6 +36,14 @@ def find_scans(root: Path, single_images: Callable[[Path], bool] = lambda folder
             finder.read_folder(folder, files)
             progress.update(len(files))
     return finder.finish()
+
+
+def scans_to_score(location: Path, takes: str) -> tuple[Path, list[Scan]]:
+    """The folder that paths are relative to, and its scans as a model that takes "volumes" or "slices" sees them."""
+    scans = find_scans(location, single_images=lambda folder: takes == "slices")
+    if not scans:
+        raise InputError(f"{location} holds no DICOM, NIfTI or slice images. Check the path.")
+    return location if location.is_dir() else location.parent, scans
 
 
 def _walk(root: Path, problems: list[Scan]) -> Iterator[tuple[Path, list[str]]]:

@@ -1,15 +1,14 @@
 """The one preprocessing that training and inference share."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
-from functools import lru_cache
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from custom.data import anatomy, sampling
-from custom.data.scan import Scan
+from custom.data import anatomy, chest_check, sampling
+from custom.data.scan import MIN_VOLUME_SLICES, Rejected, Scan, Skipped, Volume, unreadable
 
 
 @dataclass
@@ -19,11 +18,14 @@ class Prepared:
         pixels: uint8 [S, size, size].
         indices: which slices of the scan these are, from 0 at the head.
         doubts: reasons why a person should look at the result.
+        gap_slices, gap_mm: the longest run of slices within the lungs that was left out.
     """
 
     pixels: np.ndarray
     indices: list[int]
-    doubts: list[str] = field(default_factory=list)
+    doubts: list[str]
+    gap_slices: int
+    gap_mm: float | None
 
 
 @dataclass
@@ -32,7 +34,7 @@ class ScanPreprocessing:
 
     Args:
         size: side of the square that each slice's body is stretched to.
-        slices: the most slices kept from a scan; None keeps all that may hold lung.
+        slices: the most slices kept from a scan; None keeps them all.
         window: the HU that become black and white. Pictures that are already windowed stay as they are.
     """
 
@@ -43,22 +45,39 @@ class ScanPreprocessing:
     def settings(self) -> dict[str, Any]:
         return asdict(self)
 
-    def __call__(self, scan: Scan) -> Prepared:
-        volume = scan.open()
+    def __call__(self, scan: Scan, expect: str | None = None) -> Prepared:
+        """`expect`: chest "volumes" or chest "slices"; None takes whatever can be read. Raises only `Rejected`."""
+        if expect == "volumes" and scan.rejection is None and scan.slice_count < MIN_VOLUME_SLICES:
+            raise Skipped(f"not a volume: fewer than {MIN_VOLUME_SLICES} slices")
+        try:
+            return self._prepare(scan, gate=expect is not None)
+        except Rejected:
+            raise
+        except Exception as error:  # one odd scan must not stop the rest
+            raise unreadable(scan.files[0], f"it could not be processed: {type(error).__name__}") from error
 
-        @lru_cache(maxsize=2 * sampling.PROBES)
-        def look_at(index: int) -> tuple[np.ndarray, anatomy.Outline]:
-            pixels = volume.read(index)
-            pixels = anatomy.with_air_for_padding(pixels) if volume.hounsfield else pixels
-            return pixels, anatomy.outline(pixels, volume.hounsfield)
-
+    def _prepare(self, scan: Scan, gate: bool) -> Prepared:
+        volume, doubts = scan.open(), list(scan.doubts)
         depths = np.arange(volume.count, dtype=float) if volume.depths is None else volume.depths
         probes = sampling.spread(depths, 0, volume.count - 1, sampling.PROBES)
-        holds_lung = [look_at(index)[1].holds_lung for index in probes]
-        first, last = sampling.lung_range(depths, probes, holds_lung, in_mm=volume.depths is not None)
-        indices = sampling.spread(depths, first, last, self.slices)
-        pixels = np.stack([self._render(*look_at(index), volume.hounsfield) for index in indices])
-        return Prepared(pixels, indices, list(scan.doubts))
+        read = [volume.read(index) for index in probes]
+        if gate:
+            chest_check.check_values(read, volume.hounsfield)
+        probed = {index: _outlined(pixels, volume) for index, pixels in zip(probes, read, strict=True)}
+        outlines = [outline for _, outline in probed.values()]
+        if gate:
+            doubts += chest_check.chest_doubts(volume, outlines, depths[probes])
+            doubts += chest_check.gap_doubts(depths)
+
+        placed, holds_lung = volume.depths is not None, [outline.holds_lung for outline in outlines]
+        first, last = sampling.lung_range(depths, probes, holds_lung, in_mm=placed)
+        indices = sampling.spread(depths, first, last, self.slices) if self.slices else list(range(volume.count))
+        pixels = [
+            self._render(*(probed.get(index) or _outlined(volume.read(index), volume)), volume.hounsfield)
+            for index in indices
+        ]
+        gap_slices, gap_mm = sampling.largest_gap(depths, indices, first, last)
+        return Prepared(np.stack(pixels), indices, doubts, gap_slices, round(gap_mm, 1) if placed else None)
 
     def _render(self, pixels: np.ndarray, outline: anatomy.Outline, hounsfield: bool) -> np.ndarray:
         black, white = self.window if hounsfield else (0, 1)
@@ -67,3 +86,8 @@ class ScanPreprocessing:
         left, top, right, bottom = outline.box()
         box = left * image.width, top * image.height, right * image.width, bottom * image.height
         return np.asarray(image.resize((self.size, self.size), Image.Resampling.BILINEAR, box))
+
+
+def _outlined(pixels: np.ndarray, volume: Volume) -> tuple[np.ndarray, anatomy.Outline]:
+    pixels = anatomy.with_air_for_padding(pixels) if volume.hounsfield else pixels
+    return pixels, anatomy.outline(pixels, volume.hounsfield)

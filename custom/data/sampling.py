@@ -1,5 +1,7 @@
 """Choose the slices that the network sees."""
 
+from itertools import pairwise
+
 import numpy as np
 
 PROBES = 24
@@ -7,9 +9,9 @@ USUAL_LUNG_HEIGHT_MM = 200
 USUAL_LUNG_SHARE_OF_STACK = 0.5
 
 
-def spread(depths: np.ndarray, first: int, last: int, count: int | None) -> list[int]:
-    """Up to `count` slices from `first` to `last`, evenly spaced by depth; all of them if `count` is None."""
-    if count is None or last - first < count:
+def spread(depths: np.ndarray, first: int, last: int, count: int) -> list[int]:
+    """Up to `count` slices from `first` to `last`, evenly spaced by depth."""
+    if last - first < count:
         return list(range(first, last + 1))
     # The nudge settles ties, which rounding in one file format or another would otherwise decide.
     wanted = np.linspace(depths[first], depths[last], count) + 0.0123 if count > 1 else depths[[(first + last) // 2]]
@@ -29,3 +31,11 @@ def lung_range(depths: np.ndarray, probes: list[int], holds_lung: list[bool], in
     margin = max(usual - (bottom - top), 0) + 0.0123
     inside = np.flatnonzero((depths >= top - margin) & (depths <= bottom + margin))
     return int(inside[0]), int(inside[-1])
+
+
+def largest_gap(depths: np.ndarray, indices: list[int], first: int, last: int) -> tuple[int, float]:
+    """The longest run from `first` to `last` that `indices` leave out, in slices and in depth."""
+    seen = np.array([first - 1, *(index for index in indices if first <= index <= last), last + 1])
+    thickness = np.gradient(depths) if len(depths) > 1 else np.zeros(1)
+    runs = [thickness[start + 1 : stop] for start, stop in pairwise(seen)]
+    return max(map(len, runs)), float(max(run.sum() for run in runs))

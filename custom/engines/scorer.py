@@ -1,52 +1,55 @@
-"""Score scans one at a time: for validation, evaluation and inference alike."""
+"""The engine of validation, evaluation and inference alike."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import closing
 from typing import Any
 
 import torch
-from ignite.engine import Events
 from monai.engines import Evaluator, IterationEvents
 
-from custom.data.preprocessing import Prepared
-from custom.data.scan import Rejected, Scan
-from custom.engines.compute import Compute
-from custom.evaluation.predictions import Prediction, judge
-from custom.networks import ScanClassifier
-from custom.networks.model_file import ModelCard
+from custom.data.scan import Scan
+from custom.engines.predictor import Predictor
+from custom.evaluation.predictions import Prediction
+from custom.parallel import default_threads, map_ahead
 
 
 class ScanScorer(Evaluator):
-    """Each iteration's output is a `Prediction`; `state.predictions` has them all, in the order of `scans`."""
+    """Each iteration's output is the `Prediction` of the next of `scans`.
+
+    Args:
+        workers: scans in flight at once, which overlaps reading with the network. They share torch's threads.
+    """
 
     def __init__(
-        self,
-        network: ScanClassifier,
-        card: ModelCard,
-        scans: Sequence[Scan],
-        prepare: Callable[[Scan], Prepared],
-        compute: Compute,
-        handlers: Sequence[Any] = (),
+        self, predictor: Predictor, scans: Sequence[Scan], workers: int | None = None, handlers: Sequence[Any] = ()
     ) -> None:
-        super().__init__(compute.device, scans, decollate=False)
-        self.network, self.card, self.prepare, self.compute = network.to(compute.device), card, prepare, compute
-        self.add_event_handler(Events.STARTED, self._start)
-        self._register_handlers(handlers)
+        super().__init__(predictor.compute.device, scans, val_handlers=handlers, decollate=False)
+        self.predictor, self.scans = predictor, scans
+        self.workers = max(1, min(workers or default_threads(), len(scans)))
 
-    def _start(self) -> None:
-        self.state.predictions = []
-        self.network.eval()
+    def run(self, global_epoch: int = 1) -> None:  # type: ignore[override]
+        self.predictor.network.eval()
+        threads = torch.get_num_threads()
 
-    @torch.no_grad()
-    def _iteration(self, engine: Any, scan: Any) -> Any:
+        def share_threads() -> None:
+            torch.get_num_threads()  # a thread's first use of torch would undo the next line
+            torch.set_num_threads(max(1, threads // self.workers))
+
+        self._results: Iterator[Prediction] = map_ahead(self.predictor, self.scans, self.workers, share_threads)
         try:
-            prepared = self.prepare(scan)
-        except Rejected as rejection:
-            self.state.output = Prediction(scan, rejection.status, str(rejection))
-        else:
-            slices = torch.from_numpy(prepared.pixels)[:, None].to(self.compute.device)
-            features = self.compute.encode(self.network.encoder, slices)
-            probabilities = self.network.head(features, torch.tensor([len(slices)]))[0].double().softmax(dim=0)
-            self.state.output = judge(scan, prepared, probabilities.tolist(), self.card)
-        self.state.predictions.append(self.state.output)
+            with closing(self._results):  # type: ignore[type-var]
+                super().run(global_epoch)
+        finally:
+            torch.set_num_threads(threads)
+
+    def predict(self) -> list[Prediction]:
+        """Run, and return every prediction."""
+        rows: list[Prediction] = []
+        with self.add_event_handler(IterationEvents.MODEL_COMPLETED, lambda: rows.append(self.state.output)):
+            self.run()
+        return rows
+
+    def _iteration(self, engine: Any, scan: Any) -> Any:
+        self.state.output = next(self._results)
         self.fire_event(IterationEvents.MODEL_COMPLETED)
         return self.state.output

@@ -1,25 +1,33 @@
 """What is said of one scan, and predictions.csv."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from custom.data.preprocessing import Prepared
 from custom.data.scan import Scan
+from custom.evaluation.evidence import Evidence
 from custom.files import csv_bytes, write_bytes
 from custom.networks.model_file import ModelCard
 
 COLUMNS = ("path", "study_uid", "series_uid", "series_description", "status", "reason", "prediction")
+SAMPLING_COLUMNS = ("slices", "slices_scored", "largest_gap_slices", "largest_gap_mm")
 
 
 @dataclass
 class Prediction:
+    """The gaps are the longest stretch within the lungs that the network did not see."""
+
     scan: Scan
     status: str
     reason: str = ""
     label: str = ""
     probabilities: Sequence[float] = ()
+    slices_scored: int | None = None
+    gap_slices: int | None = None
+    gap_mm: float | None = None
+    evidence: Evidence | None = None
 
 
 def judge(scan: Scan, prepared: Prepared, probabilities: list[float], card: ModelCard) -> Prediction:
@@ -31,16 +39,45 @@ def judge(scan: Scan, prepared: Prepared, probabilities: list[float], card: Mode
     if card.takes == "slices" and scan.slice_count > 1:
         doubts.append("the model was trained on single slices, and this is a volume")
     label = card.classes[probabilities.index(max(probabilities))]
-    return Prediction(scan, "review" if doubts else "ok", "; ".join(doubts), label, probabilities)
+    sampling = len(prepared.indices), prepared.gap_slices, prepared.gap_mm
+    return Prediction(scan, "review" if doubts else "ok", "; ".join(doubts), label, probabilities, *sampling)
+
+
+def study_of(scan: Scan) -> tuple[str, str] | None:
+    return (scan.patient_key, scan.study_uid) if scan.study_uid else None
+
+
+def answers_by_study(predictions: Iterable[Prediction]) -> dict[object, set[str]]:
+    answers: dict[object, set[str]] = {}
+    for row in predictions:
+        if row.label and (study := study_of(row.scan)):
+            answers.setdefault(study, set()).add(row.label)
+    return answers
+
+
+def reconciled(row: Prediction, answers: dict[object, set[str]]) -> Prediction:
+    """Send a scored series to review if its study has more than one answer."""
+    labels = answers.get(study_of(row.scan), set())
+    if not row.label or len(labels) < 2:
+        return row
+    doubt = f"the series of this study disagree: {', '.join(sorted(labels))}"
+    return replace(row, status="review", reason="; ".join(filter(None, [row.reason, doubt])))
+
+
+def reconcile(predictions: Sequence[Prediction]) -> list[Prediction]:
+    answers = answers_by_study(predictions)
+    return [reconciled(row, answers) for row in predictions]
+
+
+def csv_row(row: Prediction, classes: Sequence[str], root: Path) -> list[object]:
+    scan = row.scan
+    return [
+        *(scan.name(root), scan.study_uid, scan.series_uid, scan.description, row.status, row.reason, row.label),
+        *([f"{value:.6f}" for value in row.probabilities] or [""] * len(classes)),
+        *(scan.slice_count or None, row.slices_scored, row.gap_slices, row.gap_mm),
+    ]
 
 
 def write_predictions(path: Path, predictions: Sequence[Prediction], classes: Sequence[str], root: Path) -> None:
-    rows = [
-        [
-            *(row.scan.name(root), row.scan.study_uid, row.scan.series_uid, row.scan.description),
-            *(row.status, row.reason, row.label),
-            *([f"{value:.6f}" for value in row.probabilities] or [""] * len(classes)),
-        ]
-        for row in predictions
-    ]
-    write_bytes(path, csv_bytes([[*COLUMNS, *(f"p_{name}" for name in classes)], *rows]))
+    header = [*COLUMNS, *(f"p_{name}" for name in classes), *SAMPLING_COLUMNS]
+    write_bytes(path, csv_bytes([header, *(csv_row(row, classes, root) for row in reconcile(predictions))]))

@@ -10,8 +10,7 @@ from torch import nn
 
 from custom.engines.target_trainer import TargetTrainer
 from custom.errors import InputError
-from custom.files import write_tensors
-from custom.networks.model_file import ModelCard, save_model
+from custom.networks.model_file import ModelCard, save_model, write_tensors
 
 logger = logging.getLogger(__name__)
 RESUME_FORMAT_VERSION = 1

@@ -19,10 +19,10 @@ class Validation:
         engine.add_event_handler(Events.EPOCH_COMPLETED, self)
 
     def __call__(self, engine: Engine) -> None:
-        self.scorer.run()
-        if not all(row.probabilities for row in self.scorer.state.predictions):
+        predictions = self.scorer.predict()
+        if not all(row.probabilities for row in predictions):
             raise InputError("Training diverged: outputs are not finite. No saved model was changed.")
-        probabilities = np.array([row.probabilities for row in self.scorer.state.predictions])
+        probabilities = np.array([row.probabilities for row in predictions])
         engine.state.metrics["loss/validation"] = balanced_loss(self.truth, probabilities)
         for name, value in headline_metrics(self.truth, probabilities).items():
             engine.state.metrics[f"validation/{name}"] = value

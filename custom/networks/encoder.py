@@ -59,8 +59,11 @@ class SliceEncoder(nn.Module):
         self.train(self.training)
 
     def forward(self, slices: Tensor) -> Tensor:
-        normalised = (slices - 0.449) / 0.226  # ImageNet's mean and deviation, over its three colours
-        return self.backbone(normalised.to(memory_format=torch.channels_last))
+        return self.pool(self.backbone.forward_features(normalised(slices)))
+
+    def pool(self, maps: Tensor) -> Tensor:
+        """The last feature maps [N, D, h, w] to features [N, width]."""
+        return self.backbone.forward_head(maps)
 
     def _adaptive_norms(self) -> list[nn.BatchNorm2d]:
         layers = [layer for layer in self.modules() if isinstance(layer, nn.BatchNorm2d) and layer.weight.requires_grad]
@@ -76,6 +79,11 @@ class SliceEncoder(nn.Module):
                 return
             for parameter in module.parameters(recurse=False):
                 parameter.requires_grad_(False)
+
+
+def normalised(slices: Tensor) -> Tensor:
+    """By ImageNet's mean and deviation, over its three colours."""
+    return ((slices - 0.449) / 0.226).to(memory_format=torch.channels_last)
 
 
 def _create(name: str, pretrained: bool, weights: str | None) -> Any:

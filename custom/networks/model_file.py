@@ -1,5 +1,6 @@
 """model.pt: a plain state dict, as the Model Zoo and MONAI Label expect, whose `card` buffer describes it."""
 
+import io
 import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from custom.errors import InputError
-from custom.files import write_tensors
+from custom.files import write_bytes
 
 FORMAT_VERSION = 1
 
@@ -32,6 +33,12 @@ class ModelCard:
     preprocessing: dict[str, Any]
     calibration: dict[str, Any] | None = None
     format_version: int = field(default=FORMAT_VERSION)
+
+
+def write_tensors(path: Path, content: Any) -> None:
+    buffer = io.BytesIO()  # torch.save would report a full disk as a stream position mismatch
+    torch.save(content, buffer)
+    write_bytes(path, buffer.getbuffer())
 
 
 def save_model(path: Path, network: nn.Module, card: ModelCard) -> None:

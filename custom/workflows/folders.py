@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from custom.errors import InputError
 from custom.files import write_bytes
 from custom.networks.model_file import ModelFile
-from custom.workflows.command_line import as_path, input_path
+from custom.paths import as_path, input_path
 
 logger = logging.getLogger(__name__)
 RESULTS = ("split.csv", "source_weights.csv", "settings.json", "predictions.csv", "metrics.json", "model.pt")

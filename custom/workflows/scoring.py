@@ -1,56 +1,91 @@
 """Score a folder with a trained model: inference, and evaluation when the folder has labels."""
 
+import hashlib
 import logging
 from collections import Counter
-from pathlib import Path
+from functools import partial
 from typing import Any
 
-from custom.data.discovery import find_scans
+from custom import __version__
+from custom.data.discovery import scans_to_score
 from custom.data.labels import LabelledSet, read_labelled_set
-from custom.data.scan import Scan
+from custom.data.preprocessing import ScanPreprocessing
+from custom.engines.compute import Compute
 from custom.engines.scorer import ScanScorer
 from custom.errors import InputError
-from custom.evaluation.predictions import write_predictions
-from custom.files import write_json
-from custom.networks.model_file import ModelCard
-from custom.workflows.command_line import as_path, input_path
+from custom.evaluation.predictions import reconcile
+from custom.evaluation.scan_report import write_report
+from custom.files import digest, write_json
+from custom.handlers.journal import Journal
+from custom.networks.model_file import ModelFile
+from custom.paths import as_path, input_path
 from custom.workflows.evaluation import class_indices, measure, summary
 from custom.workflows.folders import claim, keep_earlier
 
 logger = logging.getLogger(__name__)
+RESULTS = ("predictions.csv", "report.html", "metrics.json")
 
 
 class ScoringJob:
-    """The scans to score, and where the results go."""
+    """The scans of a folder, and the journal of those already scored into the output folder."""
 
-    def __init__(self, dataset_dir: Any, output_dir: Any, card: ModelCard, labelled: bool) -> None:
+    def __init__(
+        self,
+        dataset_dir: Any,
+        output_dir: Any,
+        model: ModelFile,
+        preprocessing: ScanPreprocessing,
+        compute: Compute,
+        labelled: bool,
+        report: bool,
+    ) -> None:
         if dataset_dir is None:
             raise InputError("Give --dataset_dir, the folder of scans to score.")
-        self.output = as_path("output_dir", output_dir)
+        self.output, self.card, self.report = as_path("output_dir", output_dir), model.card, report
         location = input_path("dataset_dir", dataset_dir, self.output)
+        if (self.output / "split.csv").exists():
+            raise InputError(f"{self.output} holds the results of a training run. Choose another --output_dir.")
         self.lock = claim(self.output)
-        self.labelled: LabelledSet | None = None
-        if labelled:
-            self.labelled = read_labelled_set(location)
-            class_indices(self.labelled.cases, card)
-            self.root: Path = self.labelled.root
-            self.scans: list[Scan] = [case.scan for case in self.labelled.cases]
+        self.labelled: LabelledSet | None = read_labelled_set(location) if labelled else None
+        if self.labelled is not None:
+            class_indices(self.labelled.cases, self.card)
+            self.root, scans = self.labelled.root, [case.scan for case in self.labelled.cases]
         else:
-            self.root = location if location.is_dir() else location.parent
-            self.scans = find_scans(location, single_images=lambda folder: card.takes == "slices")
-        if not self.scans:
-            raise InputError(f"{location} holds no DICOM, NIfTI or slice images. Check the path.")
+            self.root, scans = scans_to_score(location, self.card.takes)
+        self.prepare = partial(preprocessing, expect=self.card.takes)
+
+        with model.path.open("rb") as stream:
+            weights = hashlib.file_digest(stream, "sha1").hexdigest()
+        recipe = digest(__version__, weights, repr(preprocessing), compute.bfloat16, location, labelled)
+        store = self.output / ".journal" / f"{recipe}.sqlite"
+        if not store.exists():
+            self._set_aside_other_results()
+        for summary_file in RESULTS[1:]:  # they would describe an earlier state of predictions.csv
+            (self.output / summary_file).unlink(missing_ok=True)
+        self.journal = Journal(store, self.output / "predictions.csv", scans, self.card.classes, self.root, report)
+        if reused := sum(row.scan.rejection is None for row in self.journal.predictions()):
+            logger.info("Continuing: %d scan(s) are unchanged, and %d are left.", reused, len(self.journal.pending))
+
+    def _set_aside_other_results(self) -> None:
+        keep_earlier(self.output, RESULTS)
+        for file in self.output.glob(".journal/*"):
+            file.unlink()
 
 
 def score(job: ScoringJob, scorer: ScanScorer) -> None:
-    scorer.run()
-    predictions = scorer.state.predictions
-    keep_earlier(job.output, ["predictions.csv", "metrics.json"])
-    write_predictions(job.output / "predictions.csv", predictions, scorer.card.classes, job.root)
+    if job.journal.pending:
+        scorer.run()
+    job.journal.write_table()
+    predictions = job.journal.predictions()
+    if job.report:
+        write_report(job.output / "report.html", predictions, job.journal.evidence, job.card, job.root)
     if job.labelled is not None:
-        metrics = measure(job.labelled.cases, predictions, scorer.card)
+        metrics = measure(job.labelled.cases, predictions, job.card)
         write_json(job.output / "metrics.json", metrics)
-        logger.info("%s", summary(metrics))
-    counts = ", ".join(f"{count} {status}" for status, count in Counter(row.status for row in predictions).items())
-    logger.info("%s. Results, which may hold patient data: %s", counts, job.output / "predictions.csv")
+        logger.info("%s%s", "Phantom model: " * job.card.phantom, summary(metrics))
+    counts = Counter(row.status for row in reconcile(predictions))
+    written = ", ".join(str(job.output / name) for name in RESULTS if (job.output / name).exists())
+    logger.info("%s.", ", ".join(f"{counts[status]} {status}" for status in ("ok", "review", "skipped", "failed")))
+    logger.info("Results, which may hold patient data: %s", written)
+    job.journal.database.close()
     job.lock.release()

@@ -79,6 +79,14 @@ class MachineSettings(BaseModel):
     remote_images: bool = False
 
 
+class ScoringSettings(MachineSettings):
+    report: bool
+    slices: PositiveInt | Literal["all"] | None
+
+    def slice_count(self, trained_with: int) -> int | None:
+        return None if self.slices == "all" else self.slices or trained_with
+
+
 def checked(model: type[BaseModel], values: dict[str, Any]) -> Any:
     try:
         return model(**values)
@@ -89,6 +97,10 @@ def checked(model: type[BaseModel], values: dict[str, Any]) -> Any:
 
 def training_settings(**values: Any) -> TrainingSettings:
     return checked(TrainingSettings, values)
+
+
+def scoring_settings(**values: Any) -> ScoringSettings:
+    return checked(ScoringSettings, values)
 
 
 def machine_settings(**values: Any) -> MachineSettings:

@@ -1,9 +1,7 @@
 """Gather, check, preprocess and split the data of a training run."""
 
 import logging
-import os
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tqdm import tqdm
@@ -13,10 +11,12 @@ from custom.data.cache import ScanCache
 from custom.data.labels import Case, LabelledSet, read_labelled_set
 from custom.data.patients import patient_numbers
 from custom.data.phantom_sets import write_training_phantoms
-from custom.data.scan import MIN_VOLUME_SLICES, Failed, Rejected, Skipped
+from custom.data.preprocessing import ScanPreprocessing
+from custom.data.scan import Failed, Rejected, Skipped
 from custom.data.splits import SPLITS, split_by_patient
 from custom.errors import InputError, listed
 from custom.files import csv_bytes, digest, write_bytes
+from custom.parallel import default_threads, map_ahead
 from custom.workflows.folders import TrainingFolders
 from custom.workflows.settings import TrainingSettings
 
@@ -47,16 +47,15 @@ class FoundData:
         self.source_classes = self.source.classes if self.source else []
         self.source_holds_volumes = self.source is not None and self.source.holds_volumes
         self.phantom = any(case.scan.phantom for case in self.target.cases)
-        if self.takes == "volumes":
-            for case in self.target.cases:
-                if case.scan.rejection is None and case.scan.slice_count < MIN_VOLUME_SLICES:
-                    case.scan.rejection = Skipped(f"not a volume: fewer than {MIN_VOLUME_SLICES} slices")
 
 
 class TrainingData:
     """`train`, `validation`, `test` and `source`, read from the cache. Each case's patient becomes a number."""
 
-    def __init__(self, found: FoundData, cache: ScanCache, settings: TrainingSettings) -> None:
+    def __init__(
+        self, found: FoundData, cache_dir: Path, preprocessing: ScanPreprocessing, settings: TrainingSettings
+    ) -> None:
+        cache = ScanCache(cache_dir, preprocessing, expect=found.takes)
         self.root, self.cases = found.target.root, found.target.cases
         split_by_patient(self.cases, patient_numbers(self.cases), settings.split, settings.seed)  # fail before decoding
         self.cases, contents = _preprocess(self.cases, cache, "The target set")
@@ -78,6 +77,7 @@ class TrainingData:
 
         self.source: CachedCases | None = None
         if found.source is not None:
+            cache = ScanCache(cache_dir, preprocessing)  # outside images need not look like chests
             examples, source_contents = _preprocess(found.source.cases, cache, "The source set")
             _require_classes(examples, found.source.classes)
             self.source = CachedCases(examples, found.source.classes, cache)
@@ -111,8 +111,8 @@ def _preprocess(cases: list[Case], cache: ScanCache, title: str) -> tuple[list[C
         except Rejected as rejection:
             return type(rejection)(str(rejection))  # without the traceback, which holds pixels
 
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
-        outcomes = list(tqdm(pool.map(fill, cases), "Preprocessing", len(cases), unit=" scans", delay=2, leave=False))
+    filling = map_ahead(fill, cases, default_threads())
+    outcomes = list(tqdm(filling, "Preprocessing", len(cases), unit=" scans", delay=2, leave=False))
     paired = list(zip(cases, outcomes, strict=True))
     _refuse_unreadable([f"{case.name}: {why}" for case, why in paired if isinstance(why, Failed)], title)
     if left_out := [f"{case.name}: {why}" for case, why in paired if isinstance(why, Skipped)]:

@@ -58,7 +58,7 @@ def test_the_crop_removes_the_field_of_view_and_the_window_sets_the_grey(phantom
 def test_the_cache_decodes_once_and_notices_a_change_that_keeps_size_and_date(phantom, tmp_path, monkeypatch):
     path, cache, calls = tmp_path / "scan.nii", ScanCache(tmp_path / "cache", PREPROCESSING), []
     original = ScanPreprocessing.__call__
-    monkeypatch.setattr(ScanPreprocessing, "__call__", lambda self, scan: calls.append(1) or original(self, scan))
+    monkeypatch.setattr(ScanPreprocessing, "__call__", lambda *arguments: calls.append(1) or original(*arguments))
     scan = saved(path, phantom.voxels, phantom.spacing)
     first, before = cache.fill(scan), path.stat()
     assert (cache.fill(scan), len(calls)) == (first, 1)

@@ -31,12 +31,16 @@ def dicom_scans(frames: list[Frame]) -> Iterator[Scan]:
             continue
         stacks = [stack for alike in _alike_in_geometry(whole) for stack in _separate(alike)]
         volumes = [stack for stack in stacks if len(stack) >= MIN_VOLUME_SLICES] or [max(stacks, key=len)]
+        marks = Counter((_folder(frame), *_numbering(frame)) for stack in volumes for frame in stack)
+        twice_over = max(marks.values()) > 1
         for part, stack in enumerate(volumes, 1):
             scan = _scan(stack)
             scan.doubts += list(dict.fromkeys(cut_short))[:3]
             scan.damaged = bool(cut_short)
             if len(volumes) > 1:
                 scan.description = f"{scan.description} (part {part} of {len(volumes)})".strip()
+                if twice_over:
+                    scan.doubts.append("its two acquisitions could not be told apart, so their slices may be mixed")
             yield scan
 
 
@@ -47,6 +51,10 @@ def _series_key(frame: Frame) -> Hashable:
 
 def _folder(frame: Frame) -> str:
     return os.path.dirname(frame.file)
+
+
+def _numbering(frame: Frame) -> tuple[Hashable, ...]:
+    return frame.position, frame.instance, frame.number, frame.acquisition
 
 
 def _alike_in_geometry(frames: list[Frame]) -> list[list[Frame]]:
@@ -76,16 +84,13 @@ def _separate(frames: list[Frame]) -> list[list[Frame]]:
         except Failed:
             return frame
 
-    originals = []
-    for twins in grouped(frames, lambda frame: (frame.position, frame.instance, frame.number, frame.acquisition)):
-        originals += twins if len(twins) == 1 else [copies[0] for copies in grouped(twins, content)]
+    def originals(some: list[Frame]) -> list[Frame]:
+        twins = grouped(some, _numbering)
+        return [copies[0] for alike in twins for copies in (grouped(alike, content) if len(alike) > 1 else [alike])]
 
-    stacks = [
-        layer
-        for place in _by_folder(originals)
-        for acquisition in _by_acquisition(place)
-        for layer in _by_repeat(acquisition)
-    ]
+    places = grouped(frames, _folder) if _folders_clash(originals(frames)) else [frames]
+    acquisitions = [acquisition for place in places for acquisition in _by_acquisition(originals(place))]
+    stacks = [layer for acquisition in acquisitions for layer in _by_repeat(acquisition)]
     kept: list[list[Frame]] = []
     for stack in sorted(stacks, key=len, reverse=True):
         at_position = grouped([*stack, *(frame for other in kept for frame in other)], lambda frame: frame.position)
@@ -95,14 +100,14 @@ def _separate(frames: list[Frame]) -> list[list[Frame]]:
     return kept
 
 
-def _by_folder(frames: list[Frame]) -> list[list[Frame]]:
+def _folders_clash(frames: list[Frame]) -> bool:
     """A series may span folders, but anonymisers also give different scans one UID: then their numbers clash."""
     folders = grouped(frames, _folder)
     for mark in (lambda frame: frame.instance, lambda frame: frame.position):
         seen = Counter(value for folder in folders for value in set(map(mark, folder)) - {None})
         if sum(count > 1 for count in seen.values()) > min(map(len, folders)) / 2:
-            return folders
-    return [frames]
+            return True
+    return False
 
 
 def _by_acquisition(frames: list[Frame]) -> list[list[Frame]]:
@@ -155,7 +160,12 @@ def _scan(frames: list[Frame]) -> Scan:
     if series.offset_unknown:
         doubts.append("the rescale tags are missing, so values were read as HU + 1024")
     return DicomScan(
-        **_described(frames), doubts=doubts, series=series, numbers=[frame.number for frame in frames], depths=depths
+        **_described(frames),
+        slice_count=len(frames),
+        doubts=doubts,
+        series=series,
+        numbers=[frame.number for frame in frames],
+        depths=depths,
     )
 
 
@@ -168,7 +178,6 @@ def _described(frames: list[Frame]) -> dict:
     return {
         "path": Path(files[0] if len(set(files)) == 1 else os.path.commonpath({*map(_folder, frames)})),
         "files": files,
-        "slice_count": len(files),
         "study_uid": series.study_uid,
         "series_uid": series.series_uid,
         "description": series.description,

@@ -1,0 +1,77 @@
+"""From one scan to its `Prediction`."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from custom.data.preprocessing import Prepared
+from custom.data.scan import Rejected, Scan
+from custom.engines.compute import Compute
+from custom.evaluation import evidence
+from custom.evaluation.predictions import Prediction, judge
+from custom.networks import ScanClassifier
+from custom.networks.fast_form import FastEncoder
+from custom.networks.model_file import ModelCard
+
+
+class Predictor:
+    """Uses the network as it is at each call, so it also serves during training. Safe to call from several threads."""
+
+    def __init__(
+        self, network: ScanClassifier, card: ModelCard, prepare: Callable[[Scan], Prepared], compute: Compute
+    ) -> None:
+        self.network, self.card, self.prepare, self.compute = network.to(compute.device), card, prepare, compute
+
+    @torch.no_grad()
+    def __call__(self, scan: Scan) -> Prediction:
+        try:
+            prepared = self.prepare(scan)
+        except Rejected as rejection:
+            return Prediction(scan, rejection.status, str(rejection))
+        slices = torch.from_numpy(prepared.pixels)[:, None].to(self.compute.device)
+        features = self._encode(slices)
+        probabilities = self.network.head(features, torch.tensor([len(slices)]))[0].double().softmax(dim=0)
+        prediction = judge(scan, prepared, probabilities.tolist(), self.card)
+        if prediction.label:
+            prediction.evidence = self._explain(prepared, slices, features, probabilities.tolist())
+        return prediction
+
+    def _encode(self, slices: Tensor) -> Tensor:
+        return self.compute.encode(self.network.encoder, slices)
+
+    def _explain(
+        self, prepared: Prepared, slices: Tensor, features: Tensor, probabilities: list[float]
+    ) -> evidence.Evidence | None:
+        return None
+
+
+class FastPredictor(Predictor):
+    """For a network that has finished training. With `explain`, each prediction carries its evidence."""
+
+    def __init__(
+        self,
+        network: ScanClassifier,
+        card: ModelCard,
+        prepare: Callable[[Scan], Prepared],
+        compute: Compute,
+        explain: bool,
+    ) -> None:
+        super().__init__(network.requires_grad_(False), card, prepare, compute)
+        self.feature_maps, self.explain = FastEncoder(self.network.encoder, compute.bfloat16), explain
+
+    def _encode(self, slices: Tensor) -> Tensor:
+        chunks = slices.split(self.compute.chunk_size)
+        return torch.cat([self.network.encoder.pool(self.feature_maps(chunk)) for chunk in chunks])
+
+    def _explain(
+        self, prepared: Prepared, slices: Tensor, features: Tensor, probabilities: list[float]
+    ) -> evidence.Evidence | None:
+        if not self.explain:
+            return None
+        label = evidence.class_to_explain(probabilities, self.card)
+        margins, rows = evidence.slice_margins(self.network, features, label).topk(
+            min(evidence.SHOWN_SLICES, len(slices))
+        )
+        cams = evidence.grad_cam(self.network, self.feature_maps(slices[rows]), label)
+        return evidence.draw_evidence(prepared, rows.tolist(), cams, margins, self.card.classes[label])

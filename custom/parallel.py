@@ -1,0 +1,32 @@
+"""Work on several items at once, in order, without running far ahead."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+MAX_THREADS = 8  # beyond this, the threads wait for the interpreter lock
+
+
+def default_threads() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, MAX_THREADS)
+
+
+def map_ahead(
+    function: Callable[[Item], Result], items: Iterable[Item], threads: int, start: Callable[[], None] | None = None
+) -> Iterator[Result]:
+    """Like `map`. `start` runs once in each thread."""
+    pool, running = ThreadPoolExecutor(threads, initializer=start), deque[Future[Result]]()
+    try:
+        for item in items:
+            running.append(pool.submit(function, item))
+            if len(running) > 4 * threads:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
