@@ -3,6 +3,8 @@
 import csv
 import io
 import json
+import unicodedata
+from decimal import Context, Decimal, DecimalException
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,6 +29,15 @@ class LabelRow(NamedTuple):
     split: str
 
 
+def plain_form(name: str) -> str:
+    """What stays the same however a label, patient or split is typed, or a spreadsheet saves it."""
+    text = " ".join(unicodedata.normalize("NFKC", name).casefold().split()).rstrip(".")
+    try:
+        return str(Decimal(text).normalize(Context(prec=64)))
+    except DecimalException:
+        return text
+
+
 def read_label_file(file: Path) -> list[LabelRow]:
     if file.stat().st_size > MAX_BYTES:
         raise InputError(f"{file} is larger than {MAX_BYTES // 10**6} MB, the limit for a list of labels.")
@@ -42,6 +53,11 @@ def read_label_file(file: Path) -> list[LabelRow]:
     for row in rows:
         if not row.path or not row.label:
             raise InputError(f"{row.where} has no {'label' if row.path else 'path'}. Fill it in or remove the entry.")
+    unnamed = [row for row in rows if not row.patient]
+    if 0 < len(unnamed) < len(rows):
+        raise InputError(
+            f"{unnamed[0].where} has no patient, but other entries do. Fill it in, so that no split leaks."
+        )
     return rows
 
 

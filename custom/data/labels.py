@@ -1,6 +1,7 @@
 """A labelled set: a folder per class, or a file that lists the scans."""
 
 import os
+import unicodedata
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,7 +10,7 @@ from statistics import median
 from custom.data.discovery import SYSTEM_FOLDERS, find_scans
 from custom.data.formats.images import ImageScan
 from custom.data.grouping import grouped, natural_order
-from custom.data.label_files import SPLIT_NAMES, LabelRow, read_label_file
+from custom.data.label_files import SPLIT_NAMES, LabelRow, plain_form, read_label_file
 from custom.data.scan import MIN_VOLUME_SLICES, Scan
 from custom.errors import InputError
 
@@ -96,8 +97,10 @@ def _cases_from_folders(root: Path) -> list[Case]:
 def _cases_from_rows(root: Path, rows: list[LabelRow]) -> list[Case]:
     cases = []
     for row in rows:
-        path = Path(os.path.normpath(root / row.path.replace("\\", "/")))
-        if not os.path.exists(path):
+        typed = row.path.replace("\\", "/")  # macOS also stores accents apart from their letters
+        spellings = [row.path, typed, unicodedata.normalize("NFC", typed), unicodedata.normalize("NFD", typed)]
+        path = next((Path(os.path.normpath(root / name)) for name in spellings if os.path.exists(root / name)), None)
+        if path is None:
             raise InputError(f"{row.where}: {row.path} does not exist. Paths are relative to {root}.")
         scans = find_scans(path)
         if not scans:
@@ -107,7 +110,7 @@ def _cases_from_rows(root: Path, rows: list[LabelRow]) -> list[Case]:
 
 
 def _unify_spellings(cases: list[Case]) -> None:
-    for alike in grouped(cases, lambda case: " ".join(case.label.casefold().split())):
+    for alike in grouped(cases, lambda case: plain_form(case.label)):
         spelling = Counter(sorted(case.label for case in alike)).most_common(1)[0][0]
         for case in alike:
             case.label = spelling

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Sequence
 from scipy.cluster.hierarchy import DisjointSet
 
 from custom.data.grouping import grouped
+from custom.data.label_files import plain_form
 from custom.data.labels import Case
 
 
@@ -15,7 +16,7 @@ def patient_numbers(cases: Sequence[Case], contents: Sequence[str] = ()) -> list
     or study, or when `contents` (digests of their pixels) are equal. A tag that a large part of the
     named patients share is an anonymiser's placeholder, and links nobody.
     """
-    names = [case.patient.casefold() for case in cases]
+    names = [plain_form(case.patient) for case in cases]
     linked = DisjointSet(range(len(cases)))
     most_names = max(2, len(set(names)) // 4)
     marks: list[Sequence[Hashable]] = [

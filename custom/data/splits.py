@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from custom.data.grouping import grouped
-from custom.data.label_files import SPLIT_NAMES
+from custom.data.label_files import SPLIT_NAMES, plain_form
 from custom.data.labels import Case
 from custom.errors import InputError, listed
 
@@ -47,9 +47,9 @@ def _given_splits(cases: Sequence[Case], patients: Sequence[int]) -> dict[int, s
     if not any(case.split for case in cases):
         return dict.fromkeys(patients, "train")
     for case in cases:
-        if case.split.casefold() not in SPLIT_NAMES:
+        if plain_form(case.split) not in SPLIT_NAMES:
             raise InputError(f"{case.where}: the split is {case.split!r}. Write train, validation or test.")
-    given = [SPLIT_NAMES[case.split.casefold()] for case in cases]
+    given = [SPLIT_NAMES[plain_form(case.split)] for case in cases]
     leaks = [
         " and ".join(f"{cases[alike[0]].where} ({given[alike[0]]})" for alike in grouped(own, given.__getitem__))
         for own in grouped(range(len(cases)), patients.__getitem__)

@@ -84,8 +84,6 @@ class Tracker:
     def _create_run(self, experiment: str, artifacts: str | None, settings: Mapping[str, Any]) -> str:
         known = self.client.get_experiment_by_name(experiment)
         experiment_id = known.experiment_id if known else self.client.create_experiment(experiment, artifacts)
-        if not known:  # opens the UI on training runs, not on traces
-            self.client.set_experiment_tag(experiment_id, "mlflow.experimentKind", "custom_model_development")
         name = f"{settings['method']}-{settings['preset']}-seed{settings['seed']}-{time.strftime('%Y%m%d-%H%M%S')}"
         run_id = self.client.create_run(experiment_id, run_name=name).info.run_id
         self.client.log_batch(run_id, params=[Param(key, str(value)) for key, value in settings.items()])

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from custom.data.label_files import plain_form
 from custom.data.labels import Case
 from custom.data.patients import patient_numbers
 from custom.errors import InputError
@@ -14,10 +15,10 @@ from custom.networks.model_file import ModelCard
 
 
 def class_indices(cases: Sequence[Case], card: ModelCard) -> list[int]:
-    index_of = {name.casefold(): index for index, name in enumerate(card.classes)}
-    if unknown := sorted({case.label for case in cases if case.label.casefold() not in index_of}):
+    index_of = {plain_form(name): index for index, name in enumerate(card.classes)}
+    if unknown := sorted({case.label for case in cases if plain_form(case.label) not in index_of}):
         raise InputError(f"The model has no class {unknown[0]!r}. Use its names: {', '.join(card.classes)}.")
-    return [index_of[case.label.casefold()] for case in cases]
+    return [index_of[plain_form(case.label)] for case in cases]
 
 
 def measure(cases: Sequence[Case], predictions: Sequence[Prediction], card: ModelCard) -> dict[str, Any]:

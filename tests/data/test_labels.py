@@ -61,6 +61,7 @@ def test_labels_that_differ_only_in_case_are_one_class(tmp_path):
         (b"path,label\n1.png,a\n1.png,b", "line 2 and labels.csv line 3 list the same scan differently"),
         (b"path,label\n1.png,pneumonia, viral", "line 2 has more cells"),
         ("path,label\n1.png,a".encode("utf-16"), "not UTF-8"),
+        (b"path,label,patient\n1.png,a,p\n2.png,a,", "line 3 has no patient"),
         (b"path,label\n", "lists no scans"),
     ],
 )
@@ -71,16 +72,22 @@ def test_a_bad_table_names_the_cause(tmp_path, content, message):
         read_labelled_set(tmp_path)
 
 
+def test_accents_match_however_they_are_composed(tmp_path):
+    pictures(tmp_path, "caf\u00e9.png")
+    (tmp_path / "labels.csv").write_text("path,label\ncafe\u0301.png,a", encoding="utf-8")
+    assert described(tmp_path) == [("caf\u00e9.png", "a", "", 1)]
+
+
 def test_a_decathlon_datalist(tmp_path):
     pictures(tmp_path, "1.png", "2.png")
     datalist = {
         "labels": {"0": "well", "1": "sick"},
-        "training": [{"image": "1.png", "label": 0}],
+        "training": [{"image": "1.png", "label": 0, "patient": 6}],
         "validation": [{"image": "./2.png", "label": 1, "patient": 7}],
         "test": ["unlabelled.png"],
     }
     (tmp_path / "dataset.json").write_text(json.dumps(datalist))
-    assert described(tmp_path) == [("1.png", "well", "", 1), ("2.png", "sick", "7", 1)]
+    assert described(tmp_path) == [("1.png", "well", "6", 1), ("2.png", "sick", "7", 1)]
     assert [case.split for case in read_labelled_set(tmp_path).cases] == ["training", "validation"]
 
 

@@ -60,3 +60,8 @@ def test_identical_pixels_link_patients_but_a_placeholder_tag_does_not():
     cases = [case("a", name, tag="anonymous") for name in "wxyz"]
     assert patient_numbers(cases) == [1, 2, 3, 4]
     assert patient_numbers(cases, ["same", "b", "same", "d"]) == [1, 2, 1, 3]
+
+
+def test_a_patient_number_is_the_same_however_a_spreadsheet_writes_it():
+    names = ["1700", "1700.0", "1.7E+03", "01700", "170", "12345678901234567890", "12345678901234567891"]
+    assert patient_numbers([case("a", name) for name in names]) == [1, 1, 1, 1, 2, 3, 4]
