@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 import unicodedata
 from decimal import Context, Decimal, DecimalException
 from pathlib import Path
@@ -17,6 +18,8 @@ SPLIT_NAMES = {
 }
 COLUMN_NAMES = {"patient_id": "patient", "patient id": "patient", "patientid": "patient"}
 DATALIST_KEYS = ("image", "label", "patient")
+THOUSANDS_MARK = re.compile(r"(?<=\d)[ ,.](?=\d{3}(?!\d))")
+SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")
 SEPARATORS = ",;\t|"
 MAX_BYTES = 100_000_000
 
@@ -33,7 +36,7 @@ def plain_form(name: str) -> str:
     """What stays the same however a label, patient or split is typed, or a spreadsheet saves it."""
     text = " ".join(unicodedata.normalize("NFKC", name).casefold().split()).rstrip(".")
     try:
-        return str(Decimal(text).normalize(Context(prec=64)))
+        return str(Decimal(THOUSANDS_MARK.sub("", text)).normalize(Context(prec=64)))
     except DecimalException:
         return text
 
@@ -53,6 +56,8 @@ def read_label_file(file: Path) -> list[LabelRow]:
     for row in rows:
         if not row.path or not row.label:
             raise InputError(f"{row.where} has no {'label' if row.path else 'path'}. Fill it in or remove the entry.")
+        if broken := next(filter(SPREADSHEET_ERROR.fullmatch, (row.label, row.patient)), None):
+            raise InputError(f"{row.where} holds the spreadsheet error {broken}. Put the value there.")
     unnamed = [row for row in rows if not row.patient]
     if 0 < len(unnamed) < len(rows):
         raise InputError(

@@ -62,6 +62,7 @@ def test_labels_that_differ_only_in_case_are_one_class(tmp_path):
         (b"path,label\n1.png,pneumonia, viral", "line 2 has more cells"),
         ("path,label\n1.png,a".encode("utf-16"), "not UTF-8"),
         (b"path,label,patient\n1.png,a,p\n2.png,a,", "line 3 has no patient"),
+        (b"path,label\n1.png,#N/A", "line 2 holds the spreadsheet error"),
         (b"path,label\n", "lists no scans"),
     ],
 )
