@@ -18,7 +18,7 @@ SPLIT_NAMES = {
 }
 COLUMN_NAMES = {"patient_id": "patient", "patient id": "patient", "patientid": "patient"}
 DATALIST_KEYS = ("image", "label", "patient")
-THOUSANDS_MARK = re.compile(r"(?<=\d)[ ,.](?=\d{3}(?!\d))")
+THOUSANDS_MARK = re.compile(r"(?<=\d)[ ,.](?=\d{3}(?![\de]))")
 SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")
 SEPARATORS = ",;\t|"
 MAX_BYTES = 100_000_000

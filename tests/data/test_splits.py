@@ -63,5 +63,5 @@ def test_identical_pixels_link_patients_but_a_placeholder_tag_does_not():
 
 
 def test_a_patient_number_is_the_same_however_a_spreadsheet_writes_it():
-    names = ["1700", "1700.0", "1.7E+03", "01700", "1,700", "170", "12345678901234567890", "12345678901234567891"]
+    names = ["1700", "1700.0", "1.700E+03", "01700", "1,700", "170", "12345678901234567890", "12345678901234567891"]
     assert patient_numbers([case("a", name) for name in names]) == [1, 1, 1, 1, 1, 2, 3, 4]
