@@ -1,9 +1,12 @@
 """Work on several items at once, in order, without running far ahead."""
 
+import multiprocessing
 import os
+import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -30,3 +33,14 @@ def map_ahead(
             yield running.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def map_in_processes(function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Iterator[Result]]:
+    """For pure Python work. Only Linux forks safely, and elsewhere a new process would spend seconds on imports."""
+    count = min(default_threads(), len(items) // 2)
+    if sys.platform != "linux" or count < 2 or multiprocessing.current_process().daemon:
+        yield map(function, items)
+    else:
+        with multiprocessing.get_context("fork").Pool(count) as pool:
+            yield pool.imap(function, items)

@@ -111,3 +111,7 @@ class Scan:
 
 def unreadable(file: str, cause: str) -> Failed:
     return Failed(f"{os.path.basename(file)} cannot be read ({cause})")
+
+
+def rejected_file(file: str, rejection: Rejected) -> Scan:
+    return Scan(path=Path(file), files=[file], rejection=rejection)

@@ -248,3 +248,11 @@ def test_link_loops_end_and_depth_is_limited(scan, tmp_path):
     found, too_deep = find_scans(tmp_path)
     assert (found.name(tmp_path), found.slice_count) == ("real", 40)
     assert f"more than {MAX_DEPTH} folders deep" in str(too_deep.rejection)
+
+
+def test_headers_read_in_several_processes_give_the_same_scans(scan, tmp_path, monkeypatch):
+    plain(scan, tmp_path / "a"), plain(scan, tmp_path / "b"), save_nifti(nifti_image(*scan), tmp_path)
+    (tmp_path / "b/0007.dcm").write_bytes(b""), (tmp_path / "c.zip").touch()
+    alone = [(found.identity(), found.stamp()) for found in find_scans(tmp_path)]
+    monkeypatch.setattr("custom.data.discovery.FILES_A_TASK", 7)
+    assert len(alone) == 4 and [(found.identity(), found.stamp()) for found in find_scans(tmp_path)] == alone
