@@ -56,7 +56,7 @@ def scans_to_score(location: Path, takes: str) -> tuple[Path, list[Scan]]:
 
 
 def _walk(root: Path, problems: list[Scan]) -> Iterator[str]:
-    """The files of each folder once, however many links lead to it, and under its real name where it has one in the tree."""
+    """Each folder is listed once, however many links lead to it, and under its real name if that is in the tree."""
     pending, linked, seen = deque([(root, 0)]), deque[tuple[Path, int]](), set()
     while pending or linked:
         folder, depth = (pending or linked).popleft()

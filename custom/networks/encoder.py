@@ -69,14 +69,21 @@ class SliceEncoder(nn.Module):
         layers = [layer for layer in self.modules() if isinstance(layer, nn.BatchNorm2d) and layer.weight.requires_grad]
         return layers if self.batch_norm == "batch" else []
 
-    def _freeze(self, count: int) -> None:
-        stages = [stage["module"] for stage in self.backbone.feature_info]
-        if count >= len(stages):
-            raise InputError(f"{self.name} has {len(stages)} stages. Set --frozen_stages below that.")
+    def first_stages(self, count: int) -> dict[str, nn.Module]:
+        """The backbone's modules, by name, from the input to the end of its `count`th stage."""
+        last, found = self.backbone.feature_info[count - 1]["module"], {}
         for name, module in self.backbone.named_modules():
-            if name == stages[count - 1]:
-                module.requires_grad_(False)
-                return
+            if name == last:
+                return found | dict(module.named_modules(prefix=name))
+            found[name] = module
+        return found
+
+    def _freeze(self, count: int) -> None:
+        if count >= len(self.backbone.feature_info):
+            raise InputError(
+                f"{self.name} has {len(self.backbone.feature_info)} stages. Set --frozen_stages below that."
+            )
+        for module in self.first_stages(count).values():
             for parameter in module.parameters(recurse=False):
                 parameter.requires_grad_(False)
 

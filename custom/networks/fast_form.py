@@ -6,6 +6,8 @@ from torch.fx.experimental.optimization import fuse
 
 from custom.networks.encoder import SliceEncoder, normalised
 
+FLOAT32_STAGES = 2
+
 
 class _FeatureMaps(nn.Module):
     def __init__(self, backbone: nn.Module) -> None:
@@ -19,13 +21,17 @@ class _FeatureMaps(nn.Module):
 class FastEncoder:
     """uint8 slices [N, 1, H, W] to the last feature maps, float32 [N, D, h, w].
 
-    It is a copy with batch norm folded into the convolutions, cast once rather than on every call.
+    It is a copy with batch norm folded into the convolutions. With `bfloat16`, the first stages stay in
+    float32: the rest of the network amplifies their rounding, which moves probabilities by several points.
     """
 
     def __init__(self, encoder: SliceEncoder, bfloat16: bool) -> None:
-        self.dtype = torch.bfloat16 if bfloat16 else torch.float32
-        folded = fuse(_FeatureMaps(encoder.backbone).eval())
-        self.layers = folded.to(self.dtype).to(memory_format=torch.channels_last).requires_grad_(False)
+        self.layers = fuse(_FeatureMaps(encoder.backbone).eval()).to(memory_format=torch.channels_last)
+        self.layers.requires_grad_(False)
+        early = encoder.first_stages(FLOAT32_STAGES)
+        for name, layer in self.layers.get_submodule("backbone").named_modules():
+            if bfloat16 and isinstance(layer, nn.Conv2d) and name not in early:
+                layer.bfloat16().register_forward_pre_hook(lambda _, inputs: inputs[0].bfloat16())
 
     def __call__(self, slices: Tensor) -> Tensor:
-        return self.layers(normalised(slices / 255).to(self.dtype)).float()
+        return self.layers(normalised(slices / 255)).float()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from custom.engines.predictor import Predictor
+from custom.engines.predictor import FastPredictor
 from custom.engines.scorer import ScanScorer
 from custom.engines.target_trainer import TargetTrainer
 from custom.engines.three_level_trainer import ThreeLevelTrainer
@@ -82,7 +82,8 @@ def train(
 def _score_test_split(trainer: TargetTrainer, best: BestModel, data: TrainingData, workspace: Path) -> dict[str, Any]:
     network, cases = trainer.target.network, data.test.data
     ModelFile(best.path).load_into(network)
-    predictions = ScanScorer(Predictor(network, best.card, data.test.cache, trainer.compute), data.test.scans).predict()
+    predictor = FastPredictor(network, best.card, data.test.cache, trainer.compute, explain=False)
+    predictions = ScanScorer(predictor, data.test.scans).predict()
     write_predictions(workspace / "predictions.csv", predictions, best.card.classes, data.root)
     metrics = measure(cases, predictions, best.card)
     write_json(workspace / "metrics.json", metrics)

@@ -91,7 +91,7 @@ def speed(work, model):
     write_series(work)
     for kind, readers in READERS.items():
         folder = work / kind
-        one, few = (linked(work / f"first_{count}", sorted(folder.iterdir())[:count]) for count in (1, 4))
+        one, few = (linked(work / f"first_{count}", sorted(folder.iterdir())[:count]) for count in (1, 2))
         with_report = ours(folder, model)[0]  # goes first, and leaves the files in the page cache for both sides
         setup = min(
             ((reader, workers) for reader in readers for workers in (0, 2)), key=lambda s: stock(few, model, *s)
