@@ -71,7 +71,7 @@ class SliceEncoder(nn.Module):
 
     def first_stages(self, count: int) -> dict[str, nn.Module]:
         """The backbone's modules, by name, from the input to the end of its `count`th stage."""
-        last, found = self.backbone.feature_info[count - 1]["module"], {}
+        last, found = self.backbone.feature_info[count - 1]["module"], dict[str, nn.Module]()
         for name, module in self.backbone.named_modules():
             if name == last:
                 return found | dict(module.named_modules(prefix=name))
