@@ -72,6 +72,7 @@ class Journal:
 
     def write_table(self) -> None:
         write_predictions(self.table, self.predictions(), self.classes, self.root)
+        self.overturned, self.rows_at_rewrite = False, len(self.results)
 
     def record(self, row: Prediction) -> None:
         identity, facts = row.scan.identity(), json.dumps({name: getattr(row, name) for name in STORED})
@@ -81,9 +82,10 @@ class Journal:
         )
         self.results[identity] = replace(row, evidence=None)
         labels = self.answers.setdefault(study, set()) if row.label and (study := study_of(row.scan)) else set()
-        overturns = bool(labels) and row.label not in labels
+        self.overturned |= bool(labels) and row.label not in labels
         labels.add(row.label)
-        if overturns:  # rows that are already written must not stay `ok`
+        # Rows already written must not stay `ok`. Waiting for 1% more rows keeps the rewriting linear.
+        if self.overturned and len(self.results) >= 1.01 * self.rows_at_rewrite:
             self.write_table()
         else:
             with self.table.open("ab") as stream:

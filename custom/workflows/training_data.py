@@ -80,6 +80,7 @@ class TrainingData:
             cache = ScanCache(cache_dir, preprocessing)  # outside images need not look like chests
             examples, source_contents = _preprocess(found.source.cases, cache, "The source set")
             _require_classes(examples, found.source.classes)
+            _refuse_patients_as_classes(examples)
             self.source = CachedCases(examples, found.source.classes, cache)
             self.counts["source_examples"] = len(examples)
             self.fingerprint = digest(self.fingerprint, source_contents, self.source.labels.tolist())
@@ -129,6 +130,16 @@ def _refuse_unreadable(problems: list[str], title: str) -> None:
 def _require_classes(cases: list[Case], classes: list[str]) -> None:
     if empty := sorted(set(classes) - {case.label for case in cases}):
         raise InputError(f"Class {empty[0]!r} has no usable scans. Add some or remove the class.")
+
+
+def _refuse_patients_as_classes(examples: list[Case]) -> None:
+    """Class names go to MLflow, so a folder per patient must not pass for a folder per class."""
+    pairs = {(case.label, patient) for case, patient in zip(examples, patient_numbers(examples), strict=True)}
+    patients = Counter(label for label, _ in pairs)
+    if lone := sorted(label for label, count in patients.items() if count == 1):
+        raise InputError(
+            f"Source class {lone[0]!r} has one patient. The source's folders must be classes, not patients."
+        )
 
 
 def _normal_class(classes: list[str], given: str | None) -> str | None:

@@ -115,8 +115,7 @@ def speed(work, model):
 def memory(work, model):
     work, model = Path(work).resolve(), Path(model).resolve()
     write_series(work)
-    many = work / "many"
-    linked(many, sorted((work / "nii_gz").iterdir()) * 10)
+    many = linked(work / "many", sorted((work / "nii_gz").iterdir()) * 10)  # links to DICOM would be one scan
     for folder in (work / "nii_gz", many):
         seconds, peak, rows = ours(folder, model)
         print(f"{len(rows)} scans: {peak:.0f} MB at the peak, {seconds:.0f} s", flush=True)

@@ -75,6 +75,13 @@ def test_a_source_of_one_class_is_refused_with_the_reason(phantom_sets, tmp_path
         run_config("train", **{**TINY, **phantom_sets, "source_dir": tmp_path / "source"}, output_dir=tmp_path / "out")
 
 
+def test_a_source_with_a_folder_per_patient_is_refused(phantom_sets, tmp_path):
+    for patient in ("covid-0-00", "covid-0-02"):
+        shutil.copytree(phantom_sets["dataset_dir"] / "covid" / patient, tmp_path / "source" / patient)
+    with pytest.raises(InputError, match="classes, not patients"):
+        run_config("train", **{**TINY, **phantom_sets, "source_dir": tmp_path / "source"}, output_dir=tmp_path / "out")
+
+
 def test_output_never_goes_into_the_input_or_another_runs_folder(phantom_sets, tmp_path):
     with pytest.raises(InputError, match="never written to"):
         run_config("train", **TINY, **phantom_sets, output_dir=phantom_sets["dataset_dir"] / "out")

@@ -92,11 +92,12 @@ def _separate(frames: list[Frame]) -> list[list[Frame]]:
     acquisitions = [acquisition for place in places for acquisition in _by_acquisition(originals(place))]
     stacks = [layer for acquisition in acquisitions for layer in _by_repeat(acquisition)]
     kept: list[list[Frame]] = []
+    kept_at = defaultdict[Hashable, list[Frame]](list)
     for stack in sorted(stacks, key=len, reverse=True):
-        at_position = grouped([*stack, *(frame for other in kept for frame in other)], lambda frame: frame.position)
-        rivals = {frame: others for frame, *others in at_position}
-        if not all(any(content(frame) == content(other) for other in rivals.get(frame, [])) for frame in stack):
+        if not all(any(content(frame) == content(other) for other in kept_at[frame.position]) for frame in stack):
             kept.append(stack)
+            for frame in stack:
+                kept_at[frame.position].append(frame)
     return kept
 
 
