@@ -11,21 +11,26 @@ from custom.paths import as_path, input_path
 BUNDLE = Path(__file__).resolve().parent.parent / "bundle"
 
 
-def demo(output_dir: str = "runs/demo", **settings: Any) -> None:
-    """Train on generated phantoms, then score a folder of new ones. Other flags are settings of train.json."""
+def _run(config: str, **settings: Any) -> None:
     from monai.bundle import ConfigParser, run  # slow to import, and --help does not need it
 
-    from custom.data.phantom_sets import write_phantom_scans
     from custom.workflows.command_line import check_known
 
-    output, configs = as_path("output_dir", output_dir), BUNDLE / "configs"
+    known = ConfigParser.load_config_file(BUNDLE / "configs" / config)
     for name in settings:
-        check_known(name, ConfigParser.load_config_file(configs / "train.json"))
-    run("training", config_file=str(configs / "train.json"), output_dir=str(output / "training"), **settings)
+        check_known(name, known)
+    run(config_file=str(BUNDLE / "configs" / config), **settings)
+
+
+def demo(output_dir: str = "runs/demo", **settings: Any) -> None:
+    """Train on generated phantoms, then score a folder of new ones. Other flags are settings of train.json."""
+    from custom.data.phantom_sets import write_phantom_scans
+
+    output = as_path("output_dir", output_dir)
+    _run("train.json", output_dir=str(output / "training"), **settings)
     write_phantom_scans(output / "new_phantoms", patients_per_class=4, seed=2)
-    run(
-        "inference",
-        config_file=str(configs / "inference.json"),
+    _run(
+        "inference.json",
         dataset_dir=str(output / "new_phantoms"),
         checkpoint=str(output / "training" / "model.pt"),
         output_dir=str(output / "scored"),
@@ -35,6 +40,13 @@ def demo(output_dir: str = "runs/demo", **settings: Any) -> None:
         f"  Model, test metrics and source weights: {output / 'training'}\n"
         f"  Predictions for new phantoms:           {output / 'scored' / 'report.html'}"
     )
+
+
+@fire.decorators.SetParseFn(str, "checkpoint", "dataset_dir", "output_dir")
+def adapt(checkpoint: str, dataset_dir: str, output_dir: str, **settings: Any) -> None:
+    """Fit a model or a pre-trained encoder to a few labelled cases a class. Other flags are settings of adapt.json."""
+    paths = {"checkpoint": checkpoint, "dataset_dir": dataset_dir, "output_dir": output_dir}
+    _run("adapt.json", **{flag: str(as_path(flag, path)) for flag, path in paths.items()}, **settings)
 
 
 @fire.decorators.SetParseFn(str, "folder")
@@ -47,4 +59,4 @@ def inspect(folder: str, slices: bool = False) -> None:
 
 def main() -> None:
     show_errors_plainly()
-    fire.Fire({"demo": demo, "inspect": inspect})
+    fire.Fire({"adapt": adapt, "demo": demo, "inspect": inspect})

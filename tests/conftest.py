@@ -1,7 +1,7 @@
 import pytest
 
 from custom.data.phantom_sets import write_phantom_scans, write_phantom_source
-from tests.support import REAL_CT, TINY, run_config
+from tests.support import REAL_CT, TINY, TINY_PRETRAINING, run_config
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -25,6 +25,19 @@ def tiny_run(phantom_sets, tmp_path_factory):
     output = tmp_path_factory.mktemp("tiny_run")
     run_config("train", **TINY, **phantom_sets, output_dir=output)
     return output
+
+
+@pytest.fixture(scope="session")
+def pretraining(tmp_path_factory):
+    """The parsed config of a finished run, on other phantoms than `phantom_sets`."""
+    folder = tmp_path_factory.mktemp("pretraining")
+    write_phantom_scans(folder / "unlabelled", patients_per_class=4, seed=5)
+    return run_config("pretrain", **TINY_PRETRAINING, dataset_dir=folder / "unlabelled", bundle_root=folder)
+
+
+@pytest.fixture(scope="session")
+def tiny_encoder(pretraining):
+    return pretraining.get_parsed_content("folders").output / "model.pt"
 
 
 @pytest.fixture(scope="session")

@@ -2,11 +2,14 @@
 
 import csv
 import os
+import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
+from mlflow import MlflowClient
 from monai.bundle import ConfigWorkflow
 
 from custom.data.discovery import find_scans
@@ -19,6 +22,7 @@ BUNDLE = ROOT / "bundle"
 REAL_CT = Path(os.environ.get("REAL_CT", ROOT.parent / "shared" / "data"))
 needs_real_ct = pytest.mark.skipif(not REAL_CT.is_dir(), reason="no real CT here; set REAL_CT to its folder")
 RUN_IDS = {"train": "training", "evaluate": "evaluating", "inference": "inference"}
+RUN_IDS |= {"pretrain": "training", "fewshot": "training"}
 TINY = {
     "preset": "phantom",
     "backbone": "test_resnet",
@@ -29,6 +33,9 @@ TINY = {
     "slices": 4,
     "device": "cpu",
 }
+TINY_ENCODER = {name: TINY[name] for name in ("preset", "backbone", "pretrained", "frozen_stages", "slices", "device")}
+TINY_PRETRAINING = {**TINY_ENCODER, "epochs": 1, "batch_size": 16, "norm_group_size": 8}
+TINY_FEW_SHOT = {**TINY_ENCODER, "folds": 3, "episodes": 2, "draws": 2}
 
 
 def command(config, **flags):
@@ -38,6 +45,25 @@ def command(config, **flags):
 
 def run_command(config, cwd=BUNDLE, **flags):
     return subprocess.run(command(config, **flags), cwd=cwd, capture_output=True, text=True)
+
+
+def killed_and_resumed(config, folder, **flags):
+    """The output folders of an unbroken run, and of one that was killed after its first checkpoint and run again."""
+    whole, broken = folder / "whole", folder / "broken"
+    run_config(config, **flags, output_dir=whole)
+    with subprocess.Popen(command(config, **flags, output_dir=broken), cwd=BUNDLE) as process:
+        while not any(broken.glob("unfinished/*/resume.pt")) and process.poll() is None:
+            time.sleep(0.05)
+        time.sleep(0.1)
+        process.kill()
+    assert process.returncode == -signal.SIGKILL and not (broken / "model.pt").exists()
+    assert "Resuming after epoch" in run_command(config, **flags, output_dir=broken).stdout
+    return whole, broken
+
+
+def runs_in(output):
+    client = MlflowClient(f"sqlite:///{output}/mlflow/mlflow.db")
+    return client, client.search_runs([experiment.experiment_id for experiment in client.search_experiments()])
 
 
 def workflow(config, **flags):

@@ -11,6 +11,9 @@ from torch.utils.data import DataLoader, Dataset
 
 from custom.data.cache import ScanCache
 from custom.data.labels import Case
+from custom.data.scan import Scan
+
+SAMPLE_SLICES = 256
 
 
 class Batch(NamedTuple):
@@ -31,6 +34,14 @@ class Batch(NamedTuple):
     def to(self, device: torch.device) -> "Batch":
         slices, labels, rows = (part.to(device, non_blocking=True) for part in (self.slices, self.labels, self.rows))
         return Batch(slices, self.lengths, labels, rows)
+
+    def thinned(self, most: int) -> "Batch":
+        """At most `most` slices of each scan, evenly spaced from a random start."""
+        kept = [
+            scan if len(scan) <= most else scan[(torch.arange(most) * len(scan) + torch.randint(len(scan), [])) // most]
+            for scan in self.slices.split(self.lengths.tolist())
+        ]
+        return self._replace(slices=torch.cat(kept), lengths=self.lengths.clamp(max=most))
 
 
 class CachedCases(Dataset):
@@ -54,10 +65,27 @@ class CachedCases(Dataset):
         return Batch(torch.from_numpy(np.concatenate(scans))[:, None], lengths, self.labels[picked], picked)
 
 
+class CachedSlices:
+    """The slices of some scans as one unlabelled set. Only those of a batch are read from disk."""
+
+    def __init__(self, scans: Sequence[Scan], counts: Sequence[int], cache: ScanCache) -> None:
+        self.scans, self.cache, self.starts = scans, cache, np.cumsum([0, *counts])
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    def batch(self, rows: Sequence[int]) -> Batch:
+        owners = self.starts.searchsorted(rows, side="right") - 1
+        places = zip(owners, rows - self.starts[owners], strict=True)
+        slices = torch.from_numpy(np.stack([self.cache.slice(self.scans[owner], index) for owner, index in places]))
+        ones = torch.ones(len(rows), dtype=torch.long)
+        return Batch(slices[:, None], ones, -ones, torch.tensor(rows))
+
+
 class BatchStream:
     """Endless shuffled passes over a set, each cut into batches of near-equal size."""
 
-    def __init__(self, dataset: CachedCases, batch_size: int, seed: Sequence[int]) -> None:
+    def __init__(self, dataset: CachedCases | CachedSlices, batch_size: int, seed: Sequence[int]) -> None:
         self.dataset = dataset
         self.seed = tuple(seed)
         self.steps_per_pass = -(-len(dataset) // batch_size)
@@ -67,11 +95,18 @@ class BatchStream:
         rows = _shuffled(len(self.dataset), (*self.seed, lap))[place :: self.steps_per_pass]
         return self.dataset.batch(rows.tolist())
 
-    def sample(self, count: int) -> Tensor:
-        """About `count` slices, from as many scans as possible."""
-        rows = _shuffled(len(self.dataset), self.seed)[:count].tolist()
-        scans, generator = (self.dataset.batch([row]).slices for row in rows), np.random.default_rng(self.seed)
-        return torch.cat([scan[generator.permutation(len(scan))[: count // len(rows)]] for scan in scans])
+    def sample(self) -> Tensor:
+        return sample_slices(self.dataset, range(len(self.dataset)), self.seed)
+
+
+def sample_slices(dataset: CachedCases | CachedSlices, rows: Sequence[int], seed: Sequence[int]) -> Tensor:
+    """Up to `SAMPLE_SLICES` slices, from as many of the rows as possible."""
+    rows, generator = (
+        [rows[at] for at in _shuffled(len(rows), tuple(seed))[:SAMPLE_SLICES]],
+        np.random.default_rng(seed),
+    )
+    scans = (dataset.batch([row]).slices for row in rows)
+    return torch.cat([scan[generator.permutation(len(scan))[: SAMPLE_SLICES // len(rows)]] for scan in scans])
 
 
 @lru_cache(maxsize=8)
@@ -89,7 +124,7 @@ class TrainingBatches(Dataset):
 
     def __init__(
         self,
-        sets: dict[str, tuple[CachedCases | None, int]],
+        sets: dict[str, tuple[CachedCases | CachedSlices | None, int]],
         seed: int,
         device: torch.device,
         workers: int | None = None,

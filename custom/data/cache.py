@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-from dataclasses import asdict
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,34 +13,54 @@ from custom.data.scan import Scan
 from custom.files import digest, replacing
 
 
+class Entry(NamedTuple):
+    """A cached scan without its pixels; `content` is their digest."""
+
+    content: str
+    slices: int
+    marks: np.ndarray
+
+
 class ScanCache:
-    """`expect` is passed on to the preprocessing."""
+    """Each file is a .npy array followed by a line of JSON. `expect` is passed on to the preprocessing."""
 
     def __init__(self, folder: Path, preprocessing: ScanPreprocessing, expect: str | None = None) -> None:
         self.folder = Path(folder)
         self.preprocessing, self.expect = preprocessing, expect
         self._recipe = digest(__version__, type(preprocessing).__qualname__, preprocessing.settings(), expect)
 
-    def fill(self, scan: Scan) -> str:
-        """Preprocess a scan unless its entry is intact and its files are unchanged; return a digest of the pixels."""
+    def fill(self, scan: Scan) -> Entry:
+        """Preprocess a scan unless its entry is intact and its files are unchanged."""
         stamp = scan.stamp()
         try:
-            prepared, stored_stamp = self._read(scan)
+            prepared, seal = self._read(scan)
+            intact = seal == [stamp, content := _content(prepared)]
         except Exception:  # missing or damaged: either way it is made again
-            stored_stamp = None
-        if stored_stamp != stamp:
+            intact = False
+        if not intact:
             prepared = self.preprocessing(scan, self.expect)
-            facts = asdict(prepared)
+            content, facts = _content(prepared), dict(vars(prepared))
             with replacing(self._file(scan), durable=False) as stream:
-                np.savez(stream, pixels=facts.pop("pixels"), facts=json.dumps(facts), stamp=stamp)
-        return hashlib.sha1(prepared.pixels.tobytes()).hexdigest()
+                np.save(stream, facts.pop("pixels"))
+                stream.write(json.dumps([facts, [stamp, content]]).encode())
+        return Entry(content, len(prepared.pixels), np.array(prepared.marks, np.int64))
 
     def __call__(self, scan: Scan) -> Prepared:
         return self._read(scan)[0]
 
-    def _read(self, scan: Scan) -> tuple[Prepared, str]:
-        with self._file(scan).open("rb") as stream, np.load(stream) as entry:
-            return Prepared(entry["pixels"], **json.loads(entry["facts"].item())), entry["stamp"].item()
+    def slice(self, scan: Scan, index: int) -> np.ndarray:
+        """One slice, without reading the others."""
+        return np.array(np.load(self._file(scan), mmap_mode="r")[index])
+
+    def _read(self, scan: Scan) -> tuple[Prepared, Any]:
+        with self._file(scan).open("rb") as stream:
+            pixels = np.load(stream)
+            facts, seal = json.load(stream)
+        return Prepared(pixels, **facts), seal
 
     def _file(self, scan: Scan) -> Path:
-        return self.folder / f"{digest(self._recipe, scan.identity())}.npz"
+        return self.folder / f"{digest(self._recipe, scan.identity())}.npy"
+
+
+def _content(prepared: Prepared) -> str:
+    return hashlib.sha1(prepared.pixels.data).hexdigest()

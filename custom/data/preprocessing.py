@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image
 
 from custom.data import anatomy, chest_check, sampling
+from custom.data.marks import marks_of
 from custom.data.scan import MIN_VOLUME_SLICES, Rejected, Scan, Skipped, Volume, unreadable
 
 
@@ -19,6 +20,7 @@ class Prepared:
         indices: which slices of the scan these are, from 0 at the head.
         doubts: reasons why a person should look at the result.
         gap_slices, gap_mm: the longest run of slices within the lungs that was left out.
+        marks: digests of the slices that were read, by which a model knows what it has learned from.
     """
 
     pixels: np.ndarray
@@ -26,6 +28,7 @@ class Prepared:
     doubts: list[str]
     gap_slices: int
     gap_mm: float | None
+    marks: list[int]
 
 
 @dataclass
@@ -46,38 +49,39 @@ class ScanPreprocessing:
         return asdict(self)
 
     def __call__(self, scan: Scan, expect: str | None = None) -> Prepared:
-        """`expect`: chest "volumes" or chest "slices"; None takes whatever can be read. Raises only `Rejected`."""
+        """`expect`: chest "volumes", chest "slices", "any CT", or None for anything. Raises only `Rejected`."""
         if expect == "volumes" and scan.rejection is None and scan.slice_count < MIN_VOLUME_SLICES:
             raise Skipped(f"not a volume: fewer than {MIN_VOLUME_SLICES} slices")
         try:
-            return self._prepare(scan, gate=expect is not None)
+            return self._prepare(scan, expect)
         except Rejected:
             raise
         except Exception as error:  # one odd scan must not stop the rest
             raise unreadable(scan.files[0], f"it could not be processed: {type(error).__name__}") from error
 
-    def _prepare(self, scan: Scan, gate: bool) -> Prepared:
+    def _prepare(self, scan: Scan, expect: str | None) -> Prepared:
         volume, doubts = scan.open(), list(scan.doubts)
         depths = np.arange(volume.count, dtype=float) if volume.depths is None else volume.depths
         probes = sampling.spread(depths, 0, volume.count - 1, sampling.PROBES)
         read = [volume.read(index) for index in probes]
-        if gate:
+        if expect:
             chest_check.check_values(read, volume.hounsfield)
         probed = {index: _outlined(pixels, volume) for index, pixels in zip(probes, read, strict=True)}
         outlines = [outline for _, outline in probed.values()]
-        if gate:
+        if expect in ("volumes", "slices"):
             doubts += chest_check.chest_doubts(volume, outlines, depths[probes])
             doubts += chest_check.gap_doubts(depths)
 
         placed, holds_lung = volume.depths is not None, [outline.holds_lung for outline in outlines]
         first, last = sampling.lung_range(depths, probes, holds_lung, in_mm=placed)
         indices = sampling.spread(depths, first, last, self.slices) if self.slices else list(range(volume.count))
-        pixels = [
-            self._render(*(probed.get(index) or _outlined(volume.read(index), volume)), volume.hounsfield)
-            for index in indices
-        ]
+        rendered, marks = [], marks_of(outlines)
+        for index in indices:
+            pixels, outline = probed.get(index) or _outlined(volume.read(index), volume)
+            rendered.append(self._render(pixels, outline, volume.hounsfield))
+            marks += [] if index in probed else marks_of([outline])
         gap_slices, gap_mm = sampling.largest_gap(depths, indices, first, last)
-        return Prepared(np.stack(pixels), indices, doubts, gap_slices, round(gap_mm, 1) if placed else None)
+        return Prepared(np.stack(rendered), indices, doubts, gap_slices, round(gap_mm, 1) if placed else None, marks)
 
     def _render(self, pixels: np.ndarray, outline: anatomy.Outline, hounsfield: bool) -> np.ndarray:
         black, white = self.window if hounsfield else (0, 1)

@@ -7,14 +7,14 @@ import numpy as np
 PROBES = 24
 USUAL_LUNG_HEIGHT_MM = 200
 USUAL_LUNG_SHARE_OF_STACK = 0.5
+NUDGE = 0.0123  # settles ties, which rounding in one file format or another would otherwise decide
 
 
 def spread(depths: np.ndarray, first: int, last: int, count: int) -> list[int]:
     """Up to `count` slices from `first` to `last`, evenly spaced by depth."""
     if last - first < count:
         return list(range(first, last + 1))
-    # The nudge settles ties, which rounding in one file format or another would otherwise decide.
-    wanted = np.linspace(depths[first], depths[last], count) + 0.0123 if count > 1 else depths[[(first + last) // 2]]
+    wanted = np.linspace(depths[first], depths[last], count) + NUDGE if count > 1 else depths[[(first + last) // 2]]
     nearest = np.abs(depths[first : last + 1, None] - wanted).argmin(axis=0)
     return (first + np.unique(nearest)).tolist()
 
@@ -28,7 +28,7 @@ def lung_range(depths: np.ndarray, probes: list[int], holds_lung: list[bool], in
     bottom = depths[probes[aerated[-1] + 1] - 1] if aerated[-1] < len(probes) - 1 else depths[-1]
     # Consolidated lung holds no air: a range too short for a pair of lungs may be missing either end.
     usual = USUAL_LUNG_HEIGHT_MM if in_mm else USUAL_LUNG_SHARE_OF_STACK * depths[-1]
-    margin = max(usual - (bottom - top), 0) + 0.0123
+    margin = max(usual - (bottom - top), 0) + NUDGE
     inside = np.flatnonzero((depths >= top - margin) & (depths <= bottom + margin))
     return int(inside[0]), int(inside[-1])
 

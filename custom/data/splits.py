@@ -61,3 +61,12 @@ def _given_splits(cases: Sequence[Case], patients: Sequence[int]) -> dict[int, s
             f"images. Keep each patient in one split, or remove the split column:{listed(leaks)}"
         )
     return dict(zip(patients, given, strict=True))
+
+
+def patient_folds(labels: np.ndarray, patients: np.ndarray, testable: np.ndarray, count: int, seed: int) -> np.ndarray:
+    """Each case's fold, stratified by class; -1 where it is not `testable`. There is at most a fold a patient."""
+    generator, fold_of = np.random.default_rng(seed), dict[int, int]()
+    for label in np.bincount(labels).argsort(kind="stable"):  # rare classes first, as above
+        for patient in generator.permutation(np.unique(patients[testable & (labels == label)])).tolist():
+            fold_of.setdefault(patient, len(fold_of) % count)
+    return np.array([fold_of.get(patient, -1) for patient in patients.tolist()])

@@ -12,6 +12,7 @@ from torch.func import functional_call, jvp
 from torch.utils.checkpoint import checkpoint
 
 from custom.errors import InputError
+from custom.networks import SliceEncoder
 
 Parameters = dict[str, Tensor]
 CPU_CHUNK = 32
@@ -47,7 +48,7 @@ def reuse_freed_memory() -> None:
 
 
 class Compute:
-    """Every method takes uint8 slices [N, 1, H, W] and returns full-precision features [N, D].
+    """From uint8 slices [N, 1, H, W] to full-precision features [N, D].
 
     Args:
         device: None is CUDA where present.
@@ -76,6 +77,13 @@ class Compute:
         if torch.is_grad_enabled() and len(slices) > self.chunk_size:
             return self._by_chunk(partial(checkpoint, forward, use_reentrant=False), slices)
         return self._by_chunk(forward, slices)
+
+    @torch.no_grad()
+    def measure_statistics(self, encoder: SliceEncoder, slices: Tensor) -> None:
+        """Set batch norm's statistics for evaluation, unless they are frozen."""
+        if encoder.batch_norm == "batch":
+            with encoder.measuring_statistics():
+                self.encode(encoder, slices.to(self.device))
 
     @torch.no_grad()
     def encode_at(self, encoder: nn.Module, point: Parameters, slices: Tensor) -> Tensor:

@@ -61,8 +61,7 @@ class FastPredictor(Predictor):
         self.feature_maps, self.explain = FastEncoder(self.network.encoder, compute.bfloat16), explain
 
     def _encode(self, slices: Tensor) -> Tensor:
-        chunks = slices.split(self.compute.chunk_size)
-        return torch.cat([self.network.encoder.pool(self.feature_maps(chunk)) for chunk in chunks])
+        return self.feature_maps.features(slices, self.compute.chunk_size)
 
     def _explain(
         self, prepared: Prepared, slices: Tensor, features: Tensor, probabilities: list[float]

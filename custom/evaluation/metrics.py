@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from sklearn.metrics import confusion_matrix, precision_recall_fscore_support, roc_auc_score
 
 CALIBRATION_BINS = 10
 RESAMPLES = 500
@@ -12,18 +11,26 @@ RESAMPLES = 500
 
 def headline_metrics(truth: np.ndarray, probabilities: np.ndarray) -> dict[str, float | None]:
     """`truth` [N] class indices; `probabilities` [N, classes]. Macro averages run over the classes in `truth`."""
-    answers, present = probabilities.argmax(axis=1), np.unique(truth)
-    right = answers == truth
-    f1 = [2 * right[truth == label].sum() / ((truth == label).sum() + (answers == label).sum()) for label in present]
-    areas = [roc_auc_score(truth == label, probabilities[:, label]) for label in present if len(present) > 1]
+    right, present = probabilities.argmax(axis=1) == truth, np.unique(truth)
+    by_class = {name: values[present] for name, values in _by_class(_confusion(truth, probabilities)).items()}
+    areas = [area_under_roc(truth == label, probabilities[:, label]) for label in present if len(present) > 1]
     confidence = probabilities.max(axis=1)
     bins = np.minimum((confidence * CALIBRATION_BINS).astype(int), CALIBRATION_BINS - 1)
     return {
-        "macro_f1": float(np.mean(f1)),
+        "macro_f1": float(by_class["f1"].mean()),
         "accuracy": float(right.mean()),
+        "precision": float(by_class["precision"].mean()),
+        "recall": float(by_class["recall"].mean()),
         "auc": float(np.mean(areas)) if areas else None,
         "ece": float(np.abs(np.bincount(bins, right - confidence)).sum() / len(truth)),
     }
+
+
+def area_under_roc(positive: np.ndarray, scores: np.ndarray) -> float:
+    """scikit-learn's checks its input for 30 times as long as this takes, and the bootstrap calls it often."""
+    negatives, positives = np.sort(scores[~positive]), scores[positive]
+    beaten = negatives.searchsorted(positives, "left") + negatives.searchsorted(positives, "right")
+    return float(beaten.mean() / (2 * len(negatives)))
 
 
 def balanced_loss(truth: np.ndarray, probabilities: np.ndarray) -> float:
@@ -35,31 +42,52 @@ def balanced_loss(truth: np.ndarray, probabilities: np.ndarray) -> float:
 def full_metrics(
     truth: np.ndarray, probabilities: np.ndarray, patients: np.ndarray, classes: Sequence[str]
 ) -> dict[str, Any]:
-    """The content of metrics.json."""
-    answers, labels = probabilities.argmax(axis=1), np.arange(len(classes))
-    columns = precision_recall_fscore_support(truth, answers, labels=labels, zero_division=0)
+    """The content of metrics.json. For `probabilities` [draws, N, classes], each figure is the mean over draws."""
+    draws = probabilities.reshape(-1, len(truth), len(classes))
+    confusions = [_confusion(truth, draw) for draw in draws]
+    by_class, counts = [_by_class(confusion) for confusion in confusions], confusions[0].sum(axis=1)
+    found = _collected([headline_metrics(truth, draw) for draw in draws])
     return {
-        **headline_metrics(truth, probabilities),
-        "intervals": _intervals(truth, probabilities, patients),
+        **{name: float(np.mean(values)) if values else None for name, values in found.items()},
+        "intervals": _intervals(truth, draws, patients),
         "classes": list(classes),
         "per_class": {
-            name: {"precision": float(precision), "recall": float(recall), "f1": float(f1), "support": int(support)}
-            for name, precision, recall, f1, support in zip(classes, *columns, strict=True)
+            name: {key: float(np.mean([draw[key][label] for draw in by_class])) for key in by_class[0]}
+            | {"support": int(counts[label])}
+            for label, name in enumerate(classes)
         },
-        "confusion": confusion_matrix(truth, answers, labels=labels).tolist(),
+        "confusion": (confusions[0] if len(draws) == 1 else np.mean(confusions, axis=0)).tolist(),
         "scans": len(truth),
         "patients": len(np.unique(patients)),
     }
 
 
-def _intervals(truth: np.ndarray, probabilities: np.ndarray, patients: np.ndarray) -> dict[str, list[float] | None]:
+def _confusion(truth: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
+    count = probabilities.shape[1]
+    return np.bincount(truth * count + probabilities.argmax(axis=1), minlength=count**2).reshape(count, count)
+
+
+def _by_class(confusion: np.ndarray) -> dict[str, np.ndarray]:
+    right, called, true = confusion.diagonal(), confusion.sum(axis=0), confusion.sum(axis=1)
+    return {
+        "precision": right / called.clip(1),
+        "recall": right / true.clip(1),
+        "f1": 2 * right / (called + true).clip(1),
+    }
+
+
+def _intervals(truth: np.ndarray, draws: np.ndarray, patients: np.ndarray) -> dict[str, list[float] | None]:
     """95% percentile bootstrap. A patient's scans are drawn together, since they are not independent."""
     generator, (_, patient_of) = np.random.default_rng(0), np.unique(patients, return_inverse=True)
     count = patient_of.max() + 1
-    draws = []
-    for _ in range(RESAMPLES):
+    samples = []
+    for number in range(RESAMPLES):
         times = np.bincount(generator.integers(count, size=count), minlength=count)
         rows = np.repeat(np.arange(len(truth)), times[patient_of])
-        draws.append(headline_metrics(truth[rows], probabilities[rows]))
-    values = {name: [value for draw in draws if (value := draw[name]) is not None] for name in draws[0]}
-    return {name: np.percentile(found, (2.5, 97.5)).tolist() if found else None for name, found in values.items()}
+        samples.append(headline_metrics(truth[rows], draws[number % len(draws), rows]))
+    found = _collected(samples)
+    return {name: np.percentile(values, (2.5, 97.5)).tolist() if values else None for name, values in found.items()}
+
+
+def _collected(samples: list[dict[str, float | None]]) -> dict[str, list[float]]:
+    return {name: [value for sample in samples if (value := sample[name]) is not None] for name in samples[0]}

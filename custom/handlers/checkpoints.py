@@ -8,7 +8,6 @@ import torch
 from ignite.engine import Engine, Events
 from torch import nn
 
-from custom.engines.target_trainer import TargetTrainer
 from custom.errors import InputError
 from custom.networks.model_file import ModelCard, save_model, write_tensors
 
@@ -40,32 +39,33 @@ class BestModel:
 
 
 class Resume:
-    """Saves after each epoch, and restores as it is attached. Random state follows from the step number.
+    """Saves an engine's `resumable_parts` after each epoch, and restores them as it is attached.
 
     Args:
         handlers: those with a state of their own. They come before this one in the list of handlers.
     """
 
-    def __init__(self, path: Path, handlers: dict[str, Any]) -> None:
-        self.path, self.handlers = path, handlers
+    def __init__(self, path: Path, handlers: dict[str, Any] | None = None) -> None:
+        self.path, self.handlers = path, handlers or {}
         self.finished = False
 
-    def attach(self, engine: TargetTrainer) -> None:
+    def attach(self, engine: Any) -> None:
         self.parts = {**engine.resumable_parts(), **self.handlers}
         if self.path.exists():
             self._restore(engine)
         engine.add_event_handler(Events.EPOCH_COMPLETED, self._save)
 
-    def _save(self, engine: TargetTrainer) -> None:
+    def _save(self, engine: Any) -> None:
         state = {
             "format_version": RESUME_FORMAT_VERSION,
             "epoch": engine.state.epoch,
+            "metrics": engine.state.metrics,
             "finished": engine.should_terminate or engine.state.epoch == engine.state.max_epochs,
             "parts": {name: part.state_dict() for name, part in self.parts.items()},
         }
         write_tensors(self.path, state)
 
-    def _restore(self, engine: TargetTrainer) -> None:
+    def _restore(self, engine: Any) -> None:
         try:
             state = torch.load(self.path, map_location="cpu", weights_only=True)
             for name, part in self.parts.items():
@@ -73,5 +73,5 @@ class Resume:
         except Exception as error:
             raise InputError(f"{self.path} cannot be resumed. Delete its folder to start again.") from error
         engine.state.epoch, engine.state.iteration = state["epoch"], state["epoch"] * engine.state.epoch_length
-        self.finished = state["finished"]
+        engine.state.metrics, self.finished = state["metrics"], state["finished"]
         logger.info("Resuming after epoch %d.", state["epoch"])

@@ -6,7 +6,7 @@ from ignite.engine import Engine, Events
 from tqdm import tqdm
 
 logger = logging.getLogger(__name__)
-SHOWN = ("loss/source", "loss/target", "loss/validation", "validation/macro_f1")
+SHOWN = ("loss/source", "loss/target", "loss/validation", "validation/macro_f1", "loss/contrastive", "embedding_spread")
 
 
 class Progress:

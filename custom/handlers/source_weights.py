@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 
 from custom.data.batches import CachedCases
 from custom.engines.weighting import LearnedWeights
+from custom.evaluation.plots import plain
 from custom.files import csv_bytes
 from custom.handlers.tracking import Tracker
 
@@ -46,7 +47,7 @@ class SourceWeightLog:
         figure = Figure(figsize=(6, 3.5))
         axes = figure.add_axes((0.12, 0.15, 0.85, 0.8), xlabel="source weight", ylabel="examples")
         for label, name in enumerate(self.classes):
-            axes.hist(values[self.labels == label], bins=40, range=(0, 1), histtype="step", label=_plain(name))
+            axes.hist(values[self.labels == label], bins=40, range=(0, 1), histtype="step", label=plain(name))
         axes.legend()
         return figure
 
@@ -58,10 +59,6 @@ class SourceWeightLog:
                 slices = self.source.batch([row]).slices
                 axes = figure.add_axes((column / SHEET_COLUMNS, bottom + 0.01, 1 / SHEET_COLUMNS, 0.34))
                 axes.imshow(slices[len(slices) // 2, 0].numpy(), cmap="gray", vmin=0, vmax=255)
-                axes.set_title(f"row {row + 1}: {values[row]:.2f}\n{_plain(self.classes[self.labels[row]])}", size=9)
+                axes.set_title(f"row {row + 1}: {values[row]:.2f}\n{plain(self.classes[self.labels[row]])}", size=9)
                 axes.set_axis_off()
         return figure
-
-
-def _plain(text: str) -> str:
-    return text.replace("$", r"\$")

@@ -1,6 +1,7 @@
 """Transfer losses: each maps (source encoder's `Encodings`, target encoder's `Encodings`) to a scalar."""
 
 from custom.losses.cdrs import CDRSLoss
+from custom.losses.contrastive import ContrastiveLoss
 from custom.losses.encodings import Encodings
 
-__all__ = ["CDRSLoss", "Encodings"]
+__all__ = ["CDRSLoss", "ContrastiveLoss", "Encodings"]

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from custom.networks.encoder import SliceEncoder
+from custom.networks.few_shot_heads import HEADS
 
 
 class ScanHead(nn.Module):
@@ -41,17 +42,32 @@ class ScanHead(nn.Module):
 
 
 class ScanClassifier(nn.Module):
-    """The paper's target model with `pooling="lstm"`; its 2D source model with `"mean"` over one slice."""
+    """The paper's target model with `pooling="lstm"`; its 2D source model with `"mean"` over one slice.
+
+    Args:
+        few_shot_head: "prototypes" or "linear", in place of the head that the other arguments describe.
+    """
 
     def __init__(
-        self, encoder: SliceEncoder, classes: int, pooling: str = "lstm", hidden_size: int = 128, dropout: float = 0.3
+        self,
+        encoder: SliceEncoder,
+        classes: int,
+        pooling: str = "lstm",
+        hidden_size: int = 128,
+        dropout: float = 0.3,
+        few_shot_head: str | None = None,
     ) -> None:
         super().__init__()
         if pooling not in ("lstm", "mean"):
             raise ValueError(f"pooling must be 'lstm' or 'mean', not {pooling!r}")
         self.encoder = encoder
-        self.head = ScanHead(encoder.width, classes, pooling, hidden_size, dropout)
-        self.settings = {"backbone": encoder.name, "classes": classes, "pooling": pooling, "hidden_size": hidden_size}
+        self.settings: dict[str, Any] = {"backbone": encoder.name, "classes": classes}
+        if few_shot_head is None:
+            self.head: Any = ScanHead(encoder.width, classes, pooling, hidden_size, dropout)
+            self.settings |= {"pooling": pooling, "hidden_size": hidden_size}
+        else:
+            self.head = HEADS[few_shot_head](encoder.width, classes)
+            self.settings |= {"few_shot_head": few_shot_head}
 
     @classmethod
     def from_settings(cls, settings: dict[str, Any]) -> "ScanClassifier":

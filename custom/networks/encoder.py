@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from custom.errors import InputError
+from custom.networks.model_file import own_model
 
 
 class SliceEncoder(nn.Module):
@@ -20,7 +21,7 @@ class SliceEncoder(nn.Module):
     Args:
         backbone: a timm model name.
         pretrained: start from timm's weights for that name.
-        weights: a local file of timm weights, used instead of a download.
+        weights: a model.pt of this bundle, or a local file of timm weights, used instead of a download.
         frozen_stages: how many stages, from the input, keep their starting weights. A ResNet has five.
         batch_norm: in training, "batch" normalises by the slices at hand, which high learning rates need;
             "frozen" keeps the stored statistics, which gives a steadier hypergradient.
@@ -35,8 +36,14 @@ class SliceEncoder(nn.Module):
         batch_norm: str = "frozen",
     ) -> None:
         super().__init__()
-        self.name = backbone
-        self.backbone = _create(backbone, pretrained, weights).to(memory_format=torch.channels_last)
+        start = own_model(weights)
+        if start is not None and (saved := start.card.network["backbone"]).split(".")[0] != backbone.split(".")[0]:
+            raise InputError(f"{weights} holds a {saved}, not a {backbone}. Set the backbone to {saved}.")
+        self.name, self.seen = backbone, start.card.seen if start else ""
+        self.backbone = _create(backbone, False, None) if start else _create(backbone, pretrained, weights)
+        if start is not None:
+            self.load_state_dict(start.encoder_state())
+        self.backbone.to(memory_format=torch.channels_last)
         self.width = int(getattr(self.backbone, "head_hidden_size", None) or self.backbone.num_features)
         if frozen_stages:
             self._freeze(frozen_stages)
@@ -59,7 +66,10 @@ class SliceEncoder(nn.Module):
         self.train(self.training)
 
     def forward(self, slices: Tensor) -> Tensor:
-        return self.pool(self.backbone.forward_features(normalised(slices)))
+        return self.pool(self.feature_maps(slices))
+
+    def feature_maps(self, slices: Tensor) -> Tensor:
+        return self.backbone.forward_features(normalised(slices))
 
     def pool(self, maps: Tensor) -> Tensor:
         """The last feature maps [N, D, h, w] to features [N, width]."""
@@ -96,7 +106,7 @@ def normalised(slices: Tensor) -> Tensor:
 def _create(name: str, pretrained: bool, weights: str | None) -> Any:
     if not timm.is_model(name):
         raise InputError(f"timm has no model called {name!r}. Use a name such as resnet50.a1_in1k.")
-    if weights is not None and not Path(weights).is_file():
+    if weights is not None and not Path(str(weights)).is_file():
         raise InputError(f"The encoder weights {weights} do not exist. Correct the path, or leave it out to download.")
     local: dict[str, Any] = {"pretrained_cfg_overlay": {"file": str(weights)}} if weights else {}
     try:
@@ -104,7 +114,7 @@ def _create(name: str, pretrained: bool, weights: str | None) -> Any:
         model: Any = timm.create_model(name, pretrained=pretrained or bool(weights), in_chans=1, **local)
     except Exception as error:  # the hub client and the weight loaders share no base class
         if weights:
-            raise InputError(f"{weights} does not hold timm weights for {name}. Use the matching file.") from error
+            raise InputError(f"{weights} is neither a run's model.pt nor timm weights for {name}.") from error
         raise InputError(
             f"Could not fetch the weights of {name} ({type(error).__name__}). With no network, copy model.safetensors "
             f"from huggingface.co/timm/{name} and pass it as --encoder or --source_encoder."

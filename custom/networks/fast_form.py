@@ -26,6 +26,7 @@ class FastEncoder:
     """
 
     def __init__(self, encoder: SliceEncoder, bfloat16: bool) -> None:
+        self.pool = encoder.pool
         self.layers = fuse(_FeatureMaps(encoder.backbone).eval()).to(memory_format=torch.channels_last)
         self.layers.requires_grad_(False)
         early = encoder.first_stages(FLOAT32_STAGES)
@@ -35,3 +36,6 @@ class FastEncoder:
 
     def __call__(self, slices: Tensor) -> Tensor:
         return self.layers(normalised(slices / 255)).float()
+
+    def features(self, slices: Tensor, chunk_size: int) -> Tensor:
+        return torch.cat([self.pool(self(chunk)) for chunk in slices.split(chunk_size)])

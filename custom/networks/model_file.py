@@ -15,13 +15,19 @@ from custom.files import write_bytes
 FORMAT_VERSION = 1
 
 
+class NotOurModel(InputError):
+    pass
+
+
 @dataclass
 class ModelCard:
     """All that inference needs besides the weights. It holds no path and no patient data.
 
     Attributes:
+        classes: empty for a pre-trained encoder.
         takes: "volumes" or "slices".
         phantom: trained on generated scans.
+        seen: the marks of the slices that it learned from.
         calibration: None for raw softmax probabilities.
     """
 
@@ -31,6 +37,7 @@ class ModelCard:
     phantom: bool
     network: dict[str, Any]
     preprocessing: dict[str, Any]
+    seen: str = ""
     calibration: dict[str, Any] | None = None
     format_version: int = field(default=FORMAT_VERSION)
 
@@ -45,7 +52,7 @@ def save_model(path: Path, network: nn.Module, card: ModelCard) -> None:
     state = {name: value.detach().cpu().contiguous() for name, value in network.state_dict().items()}
     if not all(value.isfinite().all() for value in state.values()):
         raise InputError("The weights are no longer finite, so they were not saved. Lower --learning_rate.")
-    state["card"] = torch.tensor(list(json.dumps(asdict(card)).encode()), dtype=torch.uint8)
+    state["card"] = torch.frombuffer(bytearray(json.dumps(asdict(card)).encode()), dtype=torch.uint8)
     write_tensors(path, state)
 
 
@@ -58,10 +65,22 @@ class ModelFile:
             self.state: dict[str, Tensor] = torch.load(self.path, map_location="cpu", weights_only=True)
             described = json.loads(self.state["card"].numpy().tobytes())
         except Exception as error:
-            raise InputError(f"{self.path} is damaged or not from this bundle. Use a run's model.pt.") from error
+            raise NotOurModel(f"{self.path} is damaged or not from this bundle. Use a run's model.pt.") from error
         if described["format_version"] > FORMAT_VERSION:
             raise InputError(f"{self.path} comes from a newer release. Upgrade to read it.")
         self.card = ModelCard(**described)
+
+    def classifier(self) -> ModelCard:
+        if not self.card.classes:
+            raise InputError(
+                f"{self.path} is a pre-trained encoder, and knows no classes. Make a classifier from it with "
+                "train.json, fewshot.json or pneumonia-ct adapt."
+            )
+        return self.card
+
+    def encoder_state(self) -> dict[str, Tensor]:
+        prefix = "encoder."
+        return {name.removeprefix(prefix): value for name, value in self.state.items() if name.startswith(prefix)}
 
     def load_into(self, network: nn.Module) -> nn.Module:
         network.register_buffer("card", self.state["card"].clone())
@@ -72,3 +91,18 @@ class ModelFile:
                 f"{self.path} does not fit network_def. Use the definition it was trained with."
             ) from error
         return network.eval()
+
+
+def own_model(weights: str | Path | None) -> ModelFile | None:
+    """None for anything but a model.pt of this bundle, such as a file of timm weights."""
+    if weights is None or not Path(str(weights)).expanduser().is_file():
+        return None
+    try:
+        return ModelFile(weights)
+    except NotOurModel:
+        return None
+
+
+def backbone_of(weights: str | Path | None, default: str) -> str:
+    model = own_model(weights)
+    return default if model is None else model.card.network["backbone"]

@@ -10,13 +10,22 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from custom.data.phantom_sets import write_training_phantoms
 from custom.errors import InputError
 from custom.files import write_bytes
 from custom.networks.model_file import ModelFile
 from custom.paths import as_path, input_path
 
 logger = logging.getLogger(__name__)
-RESULTS = ("split.csv", "source_weights.csv", "settings.json", "predictions.csv", "metrics.json", "model.pt")
+RESULTS = (
+    "split.csv",
+    "source_weights.csv",
+    "settings.json",
+    "predictions.csv",
+    "metrics.json",
+    "report.html",
+    "model.pt",
+)
 NOTICE = "These files hold your paths, DICOM UIDs and slices, so they may hold patient data. model.pt holds none.\n"
 
 
@@ -50,14 +59,28 @@ def holds_real_model(folder: Path) -> bool:
 
 
 class TrainingFolders:
-    """With no `dataset_dir`, `dataset` and `source` are where the phantoms will be written."""
+    """With no `dataset_dir`, `dataset` and `source` are where the phantoms will be written.
 
-    def __init__(self, bundle_root: Any, dataset_dir: Any, source_dir: Any, output_dir: Any, cache_dir: Any) -> None:
+    Args:
+        name: of the default output folder, under the bundle's `runs`.
+        installs: with no `output_dir`, the model also becomes the bundle's.
+    """
+
+    def __init__(
+        self,
+        bundle_root: Any,
+        dataset_dir: Any,
+        output_dir: Any,
+        cache_dir: Any,
+        source_dir: Any = None,
+        name: str = "train",
+        installs: bool = True,
+    ) -> None:
         bundle = as_path("bundle_root", bundle_root)
         self.generated = dataset_dir is None
-        default = bundle / "runs" / ("phantom" if self.generated else "train")
+        default = bundle / "runs" / (f"{name}-phantom" if self.generated else name)
         self.output = default if output_dir is None else as_path("output_dir", output_dir)
-        self.models = bundle / "models" if output_dir is None else None
+        self.models = bundle / "models" if output_dir is None and installs else None
         self.cache = self.output / "cache" if cache_dir is None else as_path("cache_dir", cache_dir)
         self.source = None if source_dir is None else input_path("source_dir", source_dir, self.output, self.cache)
         if self.generated:
@@ -67,6 +90,11 @@ class TrainingFolders:
         else:
             self.dataset = input_path("dataset_dir", dataset_dir, self.output, self.cache)
         self.lock = claim(self.output)
+
+    def generate_if_asked(self) -> None:
+        if self.generated:
+            logger.info("No --dataset_dir was given: training on generated phantom scans, at a small size.")
+            write_training_phantoms(self.dataset.parent)
 
     def workspace(self, fingerprint: str, phantom: bool) -> Path:
         """The folder of an unfinished run. Results stay there until they are complete."""
@@ -96,7 +124,7 @@ class TrainingFolders:
         return home / "model.pt"
 
     def release(self, workspace: Path) -> None:
-        (workspace / "resume.pt").unlink()  # first, so that a kill here cannot leave a run to resume without a model
+        (workspace / "resume.pt").unlink(missing_ok=True)  # first, or a kill could leave a run with no model to resume
         shutil.rmtree(workspace)
         if not any(workspace.parent.iterdir()):
             workspace.parent.rmdir()

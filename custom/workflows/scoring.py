@@ -41,7 +41,7 @@ class ScoringJob:
     ) -> None:
         if dataset_dir is None:
             raise InputError("Give --dataset_dir, the folder of scans to score.")
-        self.output, self.card, self.report = as_path("output_dir", output_dir), model.card, report
+        self.output, self.card, self.report = as_path("output_dir", output_dir), model.classifier(), report
         location = input_path("dataset_dir", dataset_dir, self.output)
         if (self.output / "split.csv").exists():
             raise InputError(f"{self.output} holds the results of a training run. Choose another --output_dir.")

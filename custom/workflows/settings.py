@@ -1,8 +1,17 @@
-"""Presets, and the checked settings of a training run."""
+"""Presets, and the checked settings of each workflow."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError, field_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+)
 
 from custom.errors import InputError, listed
 from custom.workflows.command_line import choice
@@ -10,6 +19,7 @@ from custom.workflows.command_line import choice
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+OneOrMore = BeforeValidator(lambda value: value if value and isinstance(value, list | tuple) else [value])
 
 
 def choose_preset(presets: dict[str, dict[str, Any]], preset: str | None, dataset_dir: Any) -> dict[str, Any]:
@@ -17,6 +27,10 @@ def choose_preset(presets: dict[str, dict[str, Any]], preset: str | None, datase
     name = choice("preset", preset or ("phantom" if dataset_dir is None else "full"), presets)
     base = choose_preset(presets, presets[name]["base"], dataset_dir) if "base" in presets[name] else {}
     return {**base, **presets[name], "name": name}
+
+
+def choose(flag: str, value: Any, options: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    return {**options[choice(flag, value, options)], "name": value}
 
 
 def choose_method(methods: dict[str, Any], method: str | None, dataset_dir: Any, source_dir: Any) -> dict[str, Any]:
@@ -28,7 +42,17 @@ def choose_method(methods: dict[str, Any], method: str | None, dataset_dir: Any,
     return {**methods[name], "name": name}
 
 
-class TrainingSettings(BaseModel):
+class Settings(BaseModel):
+    @classmethod
+    def checked(cls, **values: Any) -> Self:
+        try:
+            return cls(**values)
+        except ValidationError as error:
+            problems = [f"--{item['loc'][0]} {item['input']!r}: {item['msg']}" for item in error.errors()]
+            raise InputError(f"Correct these settings:{listed(problems)}") from None
+
+
+class RunSettings(Settings):
     """All that decides the result of a run, besides its data. MLflow gets these, so none is a path."""
 
     model_config = ConfigDict(extra="allow")
@@ -36,31 +60,12 @@ class TrainingSettings(BaseModel):
     preset: str
     method: str
     seed: Annotated[int, Field(ge=0, lt=2**32)]
-    epochs: PositiveInt
-    batch_size: PositiveInt
-    source_batch_size: PositiveInt
-    validation_batch_size: PositiveInt
     image_size: Annotated[int, Field(ge=32, le=1024)]
-    slices: PositiveInt
     window: tuple[float, float]
-    split: tuple[Positive, Positive, Positive]
     backbone: str
-    source_backbone: str
     pretrained: bool
     frozen_stages: NonNegativeInt
-    batch_norm: Literal["batch", "frozen"]
-    pooling: Literal["lstm", "mean"]
-    hidden_size: PositiveInt
-    dropout: Fraction
     learning_rate: Positive
-    head_learning_rate: Positive
-    betas: tuple[Fraction, Fraction]
-    weight_decay: NonNegative
-    transfer_weight: NonNegative
-    ranked_slices: Annotated[int, Field(ge=4)]
-    weight_rate: NonNegative
-    hypergradient: Literal["exact", "finite_differences"]
-    convergence_tolerance: NonNegative
 
     @field_validator("window")
     @classmethod
@@ -70,11 +75,70 @@ class TrainingSettings(BaseModel):
         return window
 
 
-class MachineSettings(BaseModel):
+class TrainingSettings(RunSettings):
+    epochs: PositiveInt
+    batch_size: PositiveInt
+    source_batch_size: PositiveInt
+    validation_batch_size: PositiveInt
+    slices: PositiveInt
+    split: tuple[Positive, Positive, Positive]
+    source_backbone: str
+    batch_norm: Literal["batch", "frozen"]
+    pooling: Literal["lstm", "mean"]
+    hidden_size: PositiveInt
+    dropout: Fraction
+    head_learning_rate: Positive
+    betas: tuple[Fraction, Fraction]
+    weight_decay: NonNegative
+    transfer_weight: NonNegative
+    ranked_slices: Annotated[int, Field(ge=4)]
+    weight_rate: NonNegative
+    hypergradient: Literal["exact", "finite_differences"]
+    convergence_tolerance: NonNegative
+
+
+class PretrainingSettings(RunSettings):
+    epochs: PositiveInt
+    batch_size: Annotated[int, Field(ge=8)]
+    norm_group_size: Annotated[int, Field(ge=2)]
+    slices: PositiveInt | None
+    queue_size: PositiveInt
+    key_momentum: Fraction
+    temperature: Positive
+    hidden_size: NonNegativeInt
+    momentum: Fraction
+    weight_decay: NonNegative
+    decay_at: list[Fraction]
+    augment: bool
+    resize: bool
+    crop_relations: Annotated[list[Literal["global_local", "adjacent", "overlapping"]], OneOrMore]
+
+    def milestones(self) -> list[int]:
+        return [round(share * self.epochs) for share in self.decay_at]
+
+
+class EpisodeSettings(RunSettings):
+    slices: PositiveInt
+    folds: Annotated[int, Field(ge=2)]
+    episodes: NonNegativeInt
+    ways: Annotated[int, Field(ge=2)] | None
+    episode_shots: PositiveInt
+    queries: PositiveInt
+    episode_slices: PositiveInt
+    batch_norm: Literal["batch", "frozen"]
+
+
+class FewShotSettings(EpisodeSettings):
+    protocol: str
+    shots: Annotated[list[PositiveInt], OneOrMore]
+    draws: Annotated[int, Field(ge=1, le=1000)]
+
+
+class MachineSettings(Settings):
     """What may change when a run is resumed."""
 
     mixed_precision: bool
-    chunk_size: PositiveInt | None
+    chunk_size: PositiveInt | None = None
     workers: NonNegativeInt | None = None
     remote_images: bool = False
 
@@ -85,23 +149,3 @@ class ScoringSettings(MachineSettings):
 
     def slice_count(self, trained_with: int) -> int | None:
         return None if self.slices == "all" else self.slices or trained_with
-
-
-def checked(model: type[BaseModel], values: dict[str, Any]) -> Any:
-    try:
-        return model(**values)
-    except ValidationError as error:
-        problems = [f"--{item['loc'][0]} {item['input']!r}: {item['msg']}" for item in error.errors()]
-        raise InputError(f"Correct these settings:{listed(problems)}") from None
-
-
-def training_settings(**values: Any) -> TrainingSettings:
-    return checked(TrainingSettings, values)
-
-
-def scoring_settings(**values: Any) -> ScoringSettings:
-    return checked(ScoringSettings, values)
-
-
-def machine_settings(**values: Any) -> MachineSettings:
-    return checked(MachineSettings, values)

@@ -1,8 +1,6 @@
 """Run a configured trainer to the end, score the test split once, and publish the results."""
 
-import hashlib
 import logging
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +9,12 @@ from custom.engines.scorer import ScanScorer
 from custom.engines.target_trainer import TargetTrainer
 from custom.engines.three_level_trainer import ThreeLevelTrainer
 from custom.evaluation.predictions import write_predictions
-from custom.files import csv_bytes, digest, write_bytes, write_json
+from custom.files import csv_bytes, write_bytes, write_json
 from custom.handlers.checkpoints import BestModel, Resume
-from custom.handlers.tracking import Tracker
-from custom.networks import ScanClassifier
 from custom.networks.model_file import ModelFile
 from custom.workflows.evaluation import measure, summary
-from custom.workflows.folders import TrainingFolders
-from custom.workflows.settings import TrainingSettings
-from custom.workflows.training_data import TrainingData
+from custom.workflows.runs import Run
+from custom.workflows.training_data import TrainingData, write_split
 
 logger = logging.getLogger(__name__)
 
@@ -29,32 +24,11 @@ def build_trainer(three_level: dict[str, Any], **common: Any) -> TargetTrainer:
     return ThreeLevelTrainer(**three_level, **common) if three_level.get("source") else TargetTrainer(**common)
 
 
-def fingerprint(
-    settings: TrainingSettings, data: TrainingData, networks: Sequence[ScanClassifier | None], parts: Sequence[Any]
-) -> str:
-    """Runs that agree in settings, data, starting weights and configured `parts` continue one another."""
-    start = hashlib.sha1()
-    for network in filter(None, networks):
-        for value in network.encoder.state_dict().values():
-            start.update(value.cpu().numpy().tobytes())
-    described = [repr(part) for part in (*networks, *parts)]
-    return digest(settings.model_dump(), data.fingerprint, start.hexdigest(), described)
-
-
-def train(
-    trainer: TargetTrainer,
-    resume: Resume,
-    best: BestModel,
-    tracker: Tracker,
-    data: TrainingData,
-    settings: TrainingSettings,
-    folders: TrainingFolders,
-    workspace: Path,
-) -> Path:
+def train(trainer: TargetTrainer, resume: Resume, best: BestModel, data: TrainingData, run: Run) -> Path:
     """Return the path of the trained model."""
-    try:
-        data.write_split(workspace / "split.csv")
-        write_json(workspace / "settings.json", settings.model_dump())
+
+    def work() -> str:
+        write_split(run.workspace / "split.csv", data.cases)
         if not resume.finished:
             trainer.run()
         if trainer.state.epoch < trainer.state.max_epochs:
@@ -62,21 +36,14 @@ def train(
         if isinstance(trainer, ThreeLevelTrainer) and data.source is not None:
             weights = zip(data.source.data, trainer.weights.values.tolist(), strict=True)
             rows = [(case.name, case.label, f"{weight:.6f}") for case, weight in weights]
-            write_bytes(workspace / "source_weights.csv", csv_bytes([("path", "label", "weight"), *rows]))
-        metrics = _score_test_split(trainer, best, data, workspace)
+            write_bytes(run.workspace / "source_weights.csv", csv_bytes([("path", "label", "weight"), *rows]))
+        metrics = _score_test_split(trainer, best, data, run.workspace)
         figures = {f"test/{name}": metrics[name] for name in metrics["intervals"]}
-        tracker.log_metrics({**figures, "best_epoch": best.epoch}, trainer.state.epoch)
-        tracker.client.log_dict(tracker.run_id, metrics, "metrics.json")
-        model = folders.publish(workspace, best.card.phantom)
-    except BaseException as error:
-        tracker.end("KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED")
-        raise
-    tracker.end("FINISHED")
-    folders.release(workspace)
-    subject = "Phantom test split" if best.card.phantom else "Test split"
-    logger.info("%s, with the model of epoch %d: %s", subject, best.epoch, summary(metrics))
-    logger.info("Model: %s\nResults, which may hold patient data: %s\n%s", model, folders.output, tracker.how_to_open())
-    return model
+        run.tracker.log_metrics({**figures, "best_epoch": best.epoch}, trainer.state.epoch)
+        run.tracker.client.log_dict(run.tracker.run_id, metrics, "metrics.json")
+        return f"Test split, with the model of epoch {best.epoch}: {summary(metrics)}"
+
+    return run.complete(work)
 
 
 def _score_test_split(trainer: TargetTrainer, best: BestModel, data: TrainingData, workspace: Path) -> dict[str, Any]:

@@ -60,13 +60,13 @@ def test_the_cache_decodes_once_and_notices_a_change_that_keeps_size_and_date(ph
     original = ScanPreprocessing.__call__
     monkeypatch.setattr(ScanPreprocessing, "__call__", lambda *arguments: calls.append(1) or original(*arguments))
     scan = saved(path, phantom.voxels, phantom.spacing)
-    first, before = cache.fill(scan), path.stat()
-    assert (cache.fill(scan), len(calls)) == (first, 1)
+    first, before = cache.fill(scan).content, path.stat()
+    assert (cache.fill(scan).content, len(calls)) == (first, 1)
     next(cache.folder.iterdir()).write_bytes(b"damaged")
-    assert (cache.fill(scan), len(calls)) == (first, 2)
+    assert (cache.fill(scan).content, len(calls)) == (first, 2)
     saved(path, phantom.voxels[..., ::-1], phantom.spacing)
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert cache.fill(scan) != first
+    assert cache.fill(scan).content != first
     other = ScanCache(cache.folder, ScanPreprocessing(32, 8, (-1350, 150)))
     other.fill(scan)
     assert (other(scan).pixels.shape, cache(scan).pixels.shape) == ((8, 32, 32), (8, 64, 64))

@@ -37,3 +37,16 @@ def test_repeating_each_patients_scan_does_not_narrow_the_intervals():
 def test_a_folder_of_one_class_has_no_auc():
     found = full_metrics(np.zeros(3, int), np.array([[0.9, 0.1]] * 3), np.arange(3), "ab")
     assert (found["auc"], found["intervals"]["auc"], found["macro_f1"]) == (None, None, 1)
+
+
+def test_draws_are_averaged_and_never_ensembled_and_ties_count_half():
+    truth, probabilities = random_predictions(80)
+    draws = np.stack([probabilities.round(1), probabilities[::-1]])
+    found = full_metrics(truth, draws, np.arange(80), "abc")
+    for name, score in {"precision": sklearn.precision_score, "recall": sklearn.recall_score}.items():
+        by_class = np.mean([score(truth, draw.argmax(axis=1), average=None) for draw in draws], axis=0)
+        assert [found["per_class"][label][name] for label in "abc"] == pytest.approx(by_class)
+        assert found[name] == pytest.approx(by_class.mean())
+    assert found["auc"] == pytest.approx(np.mean([sklearn.roc_auc_score(np.eye(3)[truth], draw) for draw in draws]))
+    confusions = [sklearn.confusion_matrix(truth, draw.argmax(axis=1)) for draw in draws]
+    assert found["confusion"] == np.mean(confusions, axis=0).tolist()

@@ -1,38 +1,16 @@
 import errno
 import os
 import shutil
-import signal
-import subprocess
-import time
 
 import pytest
 import torch
-from mlflow import MlflowClient
 
 from custom.errors import InputError
-from tests.support import BUNDLE, TINY, command, run_command, run_config
-
-
-def runs_in(output):
-    client = MlflowClient(f"sqlite:///{output}/mlflow/mlflow.db")
-    return client, client.search_runs([experiment.experiment_id for experiment in client.search_experiments()])
+from tests.support import TINY, killed_and_resumed, run_config, runs_in
 
 
 def test_a_killed_run_resumes_to_the_same_weights_in_the_same_mlflow_run(phantom_sets, tmp_path):
-    flags, whole, broken = (
-        {**TINY, **phantom_sets, "epochs": 6},
-        tmp_path / "whole",
-        tmp_path / "broken",
-    )
-    assert run_command("train", **flags, output_dir=whole).returncode == 0
-    with subprocess.Popen(command("train", **flags, output_dir=broken), cwd=BUNDLE) as process:
-        while not any(broken.glob("unfinished/*/resume.pt")) and process.poll() is None:
-            time.sleep(0.05)
-        time.sleep(0.3)
-        process.kill()
-    assert process.returncode == -signal.SIGKILL and not (broken / "model.pt").exists()
-    assert "Resuming after epoch" in run_command("train", **flags, output_dir=broken).stdout
-
+    whole, broken = killed_and_resumed("train", tmp_path, **{**TINY, **phantom_sets, "epochs": 6})
     torch.testing.assert_close(torch.load(broken / "model.pt"), torch.load(whole / "model.pt"), rtol=0, atol=0)
     assert (broken / "source_weights.csv").read_bytes() == (whole / "source_weights.csv").read_bytes()
     curves = []
@@ -41,6 +19,7 @@ def test_a_killed_run_resumes_to_the_same_weights_in_the_same_mlflow_run(phantom
         history = {name: client.get_metric_history(run.info.run_id, name) for name in run.data.metrics}
         curves.append({name: [(point.step, point.value) for point in points] for name, points in history.items()})
     assert curves[0] == curves[1] and len(curves[0]["loss/validation"]) == 6
+    assert [step for step, _ in curves[0]["convergence"]] == [4, 5, 6]
 
 
 def test_divergence_leaves_the_earlier_model(tiny_run, phantom_sets, tmp_path):

@@ -1,0 +1,113 @@
+"""Heads that are fitted to a few labelled scans. A scan is the mean of its slices' features."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import normalize, one_hot
+from torch.nn.utils.rnn import pad_sequence
+
+# Distances between unit vectors are at most 2, too little for a softmax to become sure.
+RADIUS = 10.0
+
+
+def scan_features(features: Tensor, lengths: Tensor) -> Tensor:
+    """Slice features [N, D] of scans laid end to end, to [B, D]."""
+    sizes: list[int] = lengths.tolist()
+    return pad_sequence(list(features.split(sizes))).sum(dim=0) / lengths.to(features)[:, None]
+
+
+def embedded(scans: Tensor, centre: Tensor) -> Tensor:
+    """All CT slices look alike to an encoder, so what they share is taken away."""
+    return RADIUS * normalize(scans - centre)
+
+
+def class_means(values: Tensor, labels: Tensor) -> Tensor:
+    members = one_hot(labels).to(values)
+    return members.T @ values / members.sum(dim=0)[:, None]
+
+
+def prototypes_of(support: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """The centre [D], and each class's mean embedding [classes, D] (Eq. 8)."""
+    centre = class_means(support, labels).mean(dim=0)
+    return centre, class_means(embedded(support, centre), labels)
+
+
+def prototype_scores(queries: Tensor, centre: Tensor, prototypes: Tensor) -> Tensor:
+    """Minus the Euclidean distances, [B, classes] (Eq. 9)."""
+    return -(embedded(queries, centre)[:, None] - prototypes).norm(dim=2)
+
+
+class FewShotHead(nn.Module):
+    """`fit`, `scores` and `episode_loss` take scan features [B, D]. `sharpness` multiplies the final logits."""
+
+    centre: Tensor
+    sharpness: Tensor
+    needs_queries: bool
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(width))
+        self.register_buffer("sharpness", torch.tensor(1.0))
+
+    def forward(self, features: Tensor, lengths: Tensor) -> Tensor:
+        return self.sharpness * self.scores(scan_features(features, lengths))
+
+    def fit(self, support: Tensor, labels: Tensor) -> None:
+        raise NotImplementedError
+
+    def scores(self, scans: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def episode_loss(self, scans: Tensor, labels: Tensor, support_size: int) -> Tensor:
+        """The support comes first, and the queries follow."""
+        raise NotImplementedError
+
+
+class PrototypeHead(FewShotHead):
+    """A prototypical network (Snell et al. 2017)."""
+
+    prototypes: Tensor
+    needs_queries = True
+
+    def __init__(self, width: int, classes: int) -> None:
+        super().__init__(width)
+        self.register_buffer("prototypes", torch.zeros(classes, width))
+
+    def fit(self, support: Tensor, labels: Tensor) -> None:
+        self.centre, self.prototypes = prototypes_of(support, labels)
+
+    def scores(self, scans: Tensor) -> Tensor:
+        return prototype_scores(scans, self.centre, self.prototypes)
+
+    def episode_loss(self, scans: Tensor, labels: Tensor, support_size: int) -> Tensor:
+        ways = labels.unique(return_inverse=True)[1]
+        scores = prototype_scores(scans[support_size:], *prototypes_of(scans[:support_size], ways[:support_size]))
+        return nn.functional.cross_entropy(scores, ways[support_size:])
+
+
+class LinearHead(FewShotHead):
+    """Logistic regression. To fine-tuning, an episode is an ordinary labelled batch."""
+
+    needs_queries = False
+
+    def __init__(self, width: int, classes: int) -> None:
+        super().__init__(width)
+        self.linear = nn.Linear(width, classes)
+
+    @torch.no_grad()
+    def fit(self, support: Tensor, labels: Tensor) -> None:
+        from sklearn.linear_model import LogisticRegression  # slow to import, and scoring does not need it
+
+        self.centre = class_means(support, labels).mean(dim=0)
+        fitted = LogisticRegression(C=0.05, class_weight="balanced", max_iter=1000)
+        fitted.fit(embedded(support, self.centre).cpu().numpy(), labels.cpu().numpy())
+        for parameter, values in ((self.linear.weight, fitted.coef_), (self.linear.bias, fitted.intercept_)):
+            parameter.zero_()[-len(values) :] = torch.from_numpy(values)  # two classes get one row
+
+    def scores(self, scans: Tensor) -> Tensor:
+        return self.linear(embedded(scans, self.centre))
+
+    def episode_loss(self, scans: Tensor, labels: Tensor, support_size: int) -> Tensor:
+        return nn.functional.cross_entropy(self.linear(embedded(scans, scans.mean(dim=0))), labels)
+
+
+HEADS = {"prototypes": PrototypeHead, "linear": LinearHead}

@@ -1,0 +1,71 @@
+"""Cross-validate few-shot classification, fit the final model, and publish both."""
+
+from pathlib import Path
+from typing import Any
+
+from scipy.special import softmax
+
+from custom.engines.cross_validation import CrossValidation
+from custom.evaluation.calibration import fit_sharpness
+from custom.evaluation.metrics import full_metrics
+from custom.evaluation.pages import write_page
+from custom.evaluation.plots import FEW_SHOT_METRICS, png, shots_figure
+from custom.files import write_json
+from custom.handlers.checkpoints import Resume
+from custom.handlers.feature_maps import FeatureMaps
+from custom.networks.model_file import save_model
+from custom.workflows.few_shot_data import FewShotData
+from custom.workflows.runs import Run
+
+
+def cross_validate(engine: CrossValidation, resume: Resume, maps: FeatureMaps, data: FewShotData, run: Run) -> Path:
+    """Return the path of the final model."""
+
+    def work() -> str:
+        data.write_folds(run.workspace / "split.csv")
+        if not resume.finished:
+            engine.run()
+        tested = data.folds >= 0
+        truth, patients, logits = (
+            data.labels[tested],
+            data.patients[tested],
+            engine.logits.double().numpy()[:, :, tested],
+        )
+        by_shots = {
+            str(shots): full_metrics(truth, softmax(draws, axis=2), patients, data.found.classes)
+            | {"labels_used": used.mean().item()}
+            for shots, draws, used in zip(engine.shots, logits, engine.labels_used, strict=True)
+        }
+        metrics = {"protocol": "strict" if engine.strict else "paper", "folds": engine.state.max_epochs}
+        metrics |= {"model_labels_used": engine.fit_final_model(), **data.counts}
+        engine.tuner.head.sharpness.fill_(fit_sharpness(logits[-1], truth, len(set(patients))))
+        card = data.card(engine.tuner.network)
+        save_model(run.workspace / "model.pt", engine.tuner.network, card)
+        data.write_predictions(
+            run.workspace / "predictions.csv", (engine.tuner.head.sharpness.item() * engine.logits[-1, 0]).numpy(), card
+        )
+        _report({**metrics, "phantom": run.phantom, "shots": by_shots}, maps.path.read_bytes(), run)
+        return f"{metrics['folds']} folds by patient, {metrics['protocol']} protocol:\n{_table(by_shots)}"
+
+    return run.complete(work)
+
+
+def _report(metrics: dict[str, Any], maps: bytes, run: Run) -> None:
+    figure, tracker = shots_figure(metrics["shots"]), run.tracker
+    write_json(run.workspace / "metrics.json", metrics)
+    content = {"metrics": metrics, "settings": run.settings, "titles": FEW_SHOT_METRICS, "plot": png(figure)}
+    write_page(run.workspace / "report.html", "few_shot_report.html", maps=maps, **content)
+    for shots, found in metrics["shots"].items():
+        figures = {f"by_shots/{name}": found[name] for name in (*found["intervals"], "labels_used")}
+        tracker.log_metrics(figures, step=int(shots))
+    tracker.client.log_dict(tracker.run_id, metrics, "metrics.json")
+    tracker.client.log_figure(tracker.run_id, figure, "shots.png")
+
+
+def _table(by_shots: dict[str, dict[str, Any]]) -> str:
+    lines = ["shots  accuracy (95% interval)    AUC  labels used"]
+    for shots, found in by_shots.items():
+        low, high = found["intervals"]["accuracy"]
+        accuracy = f"{found['accuracy']:.3f} ({low:.2f} to {high:.2f})"
+        lines.append(f"{shots:>5}  {accuracy:>23}  {found['auc']:.3f}  {found['labels_used']:11.0f}")
+    return "\n".join(lines)

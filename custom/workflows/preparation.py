@@ -1,0 +1,46 @@
+"""Preprocess the scans of a run into its cache."""
+
+import logging
+from collections.abc import Sequence
+
+from tqdm import tqdm
+
+from custom.data.cache import Entry, ScanCache
+from custom.data.labels import Case
+from custom.data.scan import Failed, Rejected, Scan
+from custom.errors import InputError, listed
+from custom.parallel import default_threads, map_ahead
+
+logger = logging.getLogger(__name__)
+
+
+def fill_cache(scans: Sequence[Scan], cache: ScanCache) -> list[Entry | Rejected]:
+    def fill(scan: Scan) -> Entry | Rejected:
+        try:
+            return cache.fill(scan)
+        except Rejected as rejection:
+            return type(rejection)(str(rejection))  # without the traceback, which holds pixels
+
+    filling = map_ahead(fill, scans, default_threads())
+    return list(tqdm(filling, "Preprocessing", len(scans), unit=" scans", delay=2, leave=False))
+
+
+def usable_cases(cases: list[Case], classes: list[str], cache: ScanCache, title: str) -> tuple[list[Case], list[Entry]]:
+    """The cases that can be learned from, with their entries. An unreadable scan or an empty class stops the run."""
+    paired = list(zip(cases, fill_cache([case.scan for case in cases], cache), strict=True))
+    refuse_unreadable([f"{case.name}: {why}" for case, why in paired if isinstance(why, Failed)], title)
+    report_left_out([f"{case.name}: {why}" for case, why in paired if isinstance(why, Rejected)], title)
+    usable = [(case, entry) for case, entry in paired if isinstance(entry, Entry)]
+    if empty := sorted(set(classes) - {case.label for case, _ in usable}):
+        raise InputError(f"Class {empty[0]!r} has no usable scans. Add some or remove the class.")
+    return [case for case, _ in usable], [entry for _, entry in usable]
+
+
+def report_left_out(reasons: list[str], title: str) -> None:
+    if reasons:
+        logger.warning("%s has %d item(s) that are left out:%s", title, len(reasons), listed(reasons))
+
+
+def refuse_unreadable(problems: list[str], title: str) -> None:
+    if problems:
+        raise InputError(f"{title} has unreadable scans. Copy them again or remove them:{listed(problems)}")
