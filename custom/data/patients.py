@@ -9,12 +9,14 @@ from custom.data.label_files import plain_form
 from custom.data.labels import Case
 
 
-def patient_numbers(cases: Sequence[Case], contents: Sequence[str] = ()) -> list[int]:
+def patient_numbers(
+    cases: Sequence[Case], contents: Sequence[str] = (), duplicates: Sequence[tuple[int, int]] = ()
+) -> list[int]:
     """A number from 1 for each case's patient.
 
     Cases are one patient's when the user names the same patient, when DICOM tags give the same patient
-    or study, or when `contents` (digests of their pixels) are equal. A tag that a large part of the
-    named patients share is an anonymiser's placeholder, and links nobody.
+    or study, when `contents` (digests of their pixels) are equal, or when `duplicates` pairs them. A tag
+    that a large part of the named patients share is an anonymiser's placeholder, and links nobody.
     """
     names = [plain_form(case.patient) for case in cases]
     linked = DisjointSet(range(len(cases)))
@@ -30,5 +32,7 @@ def patient_numbers(cases: Sequence[Case], contents: Sequence[str] = ()) -> list
             if mark is contents or len({names[index] for index in sharers}) <= most_names:
                 for index in sharers[1:]:
                     linked.merge(sharers[0], index)
+    for pair in duplicates:
+        linked.merge(*pair)
     numbers: dict[int, int] = {}
     return [numbers.setdefault(linked[index], len(numbers) + 1) for index in range(len(cases))]

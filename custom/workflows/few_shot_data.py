@@ -9,6 +9,7 @@ from scipy.special import softmax
 
 from custom.data.batches import CachedCases
 from custom.data.cache import ScanCache
+from custom.data.duplicates import duplicate_pairs, signatures
 from custom.data.episodes import LabelledPool
 from custom.data.marks import recognised, remembered
 from custom.data.patients import patient_numbers
@@ -48,7 +49,8 @@ class FewShotData:
         cases, entries = usable_cases(found.target.cases, found.classes, cache, "The target set")
         contents, self.marks = [entry.content for entry in entries], [entry.marks for entry in entries]
         self.cases = CachedCases(cases, found.classes, cache)
-        self.labels, self.patients = self.cases.labels.numpy(), np.array(patient_numbers(cases, contents))
+        pairs = duplicate_pairs([signatures(cache(case.scan).pixels) for case in cases], patient_numbers(cases))
+        self.labels, self.patients = self.cases.labels.numpy(), np.array(patient_numbers(cases, contents, pairs))
         self.pool = LabelledPool(range(len(cases)), self.labels, self.patients)
 
         familiar = recognised(seen, self.marks, self.patients.tolist())
