@@ -49,12 +49,16 @@ def adapt(checkpoint: str, dataset_dir: str, output_dir: str, **settings: Any) -
     _run("adapt.json", **{flag: str(as_path(flag, path)) for flag, path in paths.items()}, **settings)
 
 
-@fire.decorators.SetParseFn(str, "folder")
-def inspect(folder: str, slices: bool = False) -> None:
-    """List what inference would score or skip in a folder, and why. With --slices, each image is a case."""
+@fire.decorators.SetParseFn(str, "folder", "source_dir")
+def inspect(folder: str, slices: bool = False, source_dir: str | None = None) -> None:
+    """List what inference would score or skip in a folder, and why. With --slices, each image is a case.
+
+    A labelled set is also audited for duplicates and shortcuts, against --source_dir if that is given.
+    """
     from custom.workflows.inspection import inspect_folder
 
-    inspect_folder(input_path("folder", folder), "slices" if slices else "volumes")
+    source = None if source_dir is None else input_path("source_dir", source_dir)
+    inspect_folder(input_path("folder", folder), "slices" if slices else "volumes", source)
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
 import pytest
 
 from custom.data.phantom_sets import write_phantom_scans, write_phantom_source
-from tests.support import REAL_CT, TINY, TINY_PRETRAINING, run_config
+from tests.support import REAL_CT, TINY, TINY_PRETRAINING, run_config, without_doubts
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -28,6 +28,12 @@ def tiny_run(phantom_sets, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def trusting_model(tiny_run, tmp_path_factory):
+    """With thresholds that pass everything, so that a status shows the checks of the input alone."""
+    return without_doubts(tiny_run / "model.pt", tmp_path_factory.mktemp("trusting") / "model.pt")
+
+
+@pytest.fixture(scope="session")
 def pretraining(tmp_path_factory):
     """The parsed config of a finished run, on other phantoms than `phantom_sets`."""
     folder = tmp_path_factory.mktemp("pretraining")
@@ -46,4 +52,4 @@ def real_model(tmp_path_factory):
     output = tmp_path_factory.mktemp("real_model")
     flags = {"preset": "small", "epochs": 1, "frozen_stages": 4, "batch_size": 32, "device": "cpu"}
     run_config("train", **flags, dataset_dir=REAL_CT / "cc-ccii-128", output_dir=output)
-    return output / "model.pt"
+    return without_doubts(output / "model.pt", output / "trusting.pt")

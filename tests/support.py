@@ -8,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 from mlflow import MlflowClient
 from monai.bundle import ConfigWorkflow
@@ -16,6 +17,9 @@ from custom.data.discovery import find_scans
 from custom.data.preprocessing import ScanPreprocessing
 from custom.data.scan import Rejected
 from custom.errors import InputError
+from custom.evaluation.familiarity import TypicalFeatures
+from custom.networks import ScanClassifier
+from custom.networks.model_file import ModelFile, save_model
 
 ROOT = Path(__file__).resolve().parent.parent
 BUNDLE = ROOT / "bundle"
@@ -83,6 +87,15 @@ def run_config(config, **flags):
             cause = cause.__cause__
         raise cause or error from None
     return job.parser
+
+
+def without_doubts(source, target):
+    model = ModelFile(source)
+    network = ScanClassifier.from_settings(model.card.network)
+    typical = TypicalFeatures.fit(np.eye(2, network.encoder.width)).as_text()
+    model.card.calibration = {"least_confidence": 0, "typical": typical, "most_distance": 1e30}
+    save_model(target, model.load_into(network), model.card)
+    return target
 
 
 def read_rows(path):

@@ -19,7 +19,7 @@ MATCHED_SHARE = 0.25
 
 def signatures(pixels: np.ndarray) -> np.ndarray:
     """uint8 slices [S, H, W] to their local detail at even contrast: int8 [S, SIDE²], zero for a blank slice."""
-    small = np.stack([Image.fromarray(one).resize((SIDE, SIDE), Image.Resampling.BILINEAR) for one in pixels])
+    small = np.array([Image.fromarray(one).resize((SIDE, SIDE), Image.Resampling.BILINEAR) for one in pixels])
     detail = small - ndimage.uniform_filter(small.astype(np.float32), (0, 3, 3))
     detail /= np.sqrt(ndimage.uniform_filter(detail**2, (0, 3, 3)).clip(0)) + 2
     return (40 * detail).round().astype(np.int8).reshape(len(pixels), -1)
@@ -43,16 +43,17 @@ def _neighbours(slices: np.ndarray, owners: np.ndarray) -> tuple[np.ndarray, np.
     generator, mean = np.random.default_rng(0), slices.mean(axis=0, dtype=np.float32)
     nearest, (similarity, rival) = np.zeros(len(slices), int), np.zeros((2, len(slices)), np.float32)
     blocks = -(-len(slices) // BLOCK)
+    count = len(np.unique(owners))
+    rival_rank = min(max(count // 10, 2), RIVAL, max(count // 2, 1))  # few patients have few slices at any one level
     planes = generator.standard_normal((slices.shape[1], ROUNDS * 16), np.float32)
     sides = np.concatenate([(part - mean) @ planes > 0 for part in np.array_split(slices, blocks)])
     for bits in np.split(sides, ROUNDS, axis=1)[: ROUNDS if blocks > 1 else 1]:
         for rows in np.array_split(np.lexsort(bits.T), blocks):
             unit = slices[rows].astype(np.float32)
             unit /= np.linalg.norm(unit, axis=1, keepdims=True).clip(1)
-            others = owners[rows, None] != owners[rows]
-            alike = np.where(others, unit @ unit.T, -1)
-            ranked, within = np.sort(alike, axis=1), np.arange(len(rows))
+            alike = np.where(owners[rows, None] != owners[rows], unit @ unit.T, -1)
+            ranked = np.sort(alike, axis=1)
             closer = ranked[:, -1] > similarity[rows]
             nearest[rows[closer]], similarity[rows[closer]] = rows[alike.argmax(axis=1)[closer]], ranked[closer, -1]
-            rival[rows] = np.maximum(rival[rows], ranked[within, -others.sum(axis=1).clip(1, RIVAL)])
+            rival[rows] = np.maximum(rival[rows], ranked[:, -rival_rank])
     return nearest, similarity, rival

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from custom.errors import InputError
 
 SPLIT_NAMES = {
+    "calibration": "calibration",
     **dict.fromkeys(["train", "training"], "train"),
     **dict.fromkeys(["val", "valid", "validation"], "validation"),
     **dict.fromkeys(["test", "testing"], "test"),

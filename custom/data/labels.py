@@ -15,6 +15,7 @@ from custom.data.scan import MIN_VOLUME_SLICES, Scan
 from custom.errors import InputError
 
 LABEL_FILES = ("labels.csv", "datalist.json", "dataset.json")
+MAX_CLASSES = 50
 
 
 @dataclass
@@ -51,7 +52,7 @@ class LabelledSet:
 
 def read_labelled_set(location: Path) -> LabelledSet:
     """`location`: a folder, or a labels file whose paths are relative to its own folder."""
-    label_file = location if location.is_file() else _label_file_in(location)
+    label_file = location if location.is_file() else label_file_in(location)
     if label_file is None:
         labelled = LabelledSet(location, _cases_from_folders(location))
     else:
@@ -67,7 +68,7 @@ def read_labelled_set(location: Path) -> LabelledSet:
     return labelled
 
 
-def _label_file_in(folder: Path) -> Path | None:
+def label_file_in(folder: Path) -> Path | None:
     present = {entry.name.casefold(): entry for entry in folder.iterdir()}
     return next((present[name] for name in LABEL_FILES if name in present), None)
 

@@ -96,5 +96,5 @@ def _picture(phantom: Phantom, flaw: str, generator: np.random.Generator) -> Ima
 def write_training_phantoms(folder: Path) -> None:
     """`target` and `source` under `folder`. The same every time, so that an interrupted run can resume."""
     if not (folder / "source" / "labels.csv").exists():  # the last file written
-        write_phantom_scans(folder / "target", patients_per_class=20, seed=0)
+        write_phantom_scans(folder / "target", patients_per_class=30, seed=0)
         write_phantom_source(folder / "source", count=60, seed=1)

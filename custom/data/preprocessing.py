@@ -21,6 +21,7 @@ class Prepared:
         doubts: reasons why a person should look at the result.
         gap_slices, gap_mm: the longest run of slices within the lungs that was left out.
         marks: digests of the slices that were read, by which a model knows what it has learned from.
+        shape, masked: the stored slices' rows and columns, and the share of them that show cut-out lungs.
     """
 
     pixels: np.ndarray
@@ -29,6 +30,8 @@ class Prepared:
     gap_slices: int
     gap_mm: float | None
     marks: list[int]
+    shape: Sequence[int]
+    masked: float
 
 
 @dataclass
@@ -81,7 +84,8 @@ class ScanPreprocessing:
             rendered.append(self._render(pixels, outline, volume.hounsfield))
             marks += [] if index in probed else marks_of([outline])
         gap_slices, gap_mm = sampling.largest_gap(depths, indices, first, last)
-        return Prepared(np.stack(rendered), indices, doubts, gap_slices, round(gap_mm, 1) if placed else None, marks)
+        gaps, masked = (gap_slices, round(gap_mm, 1) if placed else None), np.mean([one.masked for one in outlines])
+        return Prepared(np.stack(rendered), indices, doubts, *gaps, marks, read[0].shape, float(masked))
 
     def _render(self, pixels: np.ndarray, outline: anatomy.Outline, hounsfield: bool) -> np.ndarray:
         black, white = self.window if hounsfield else (0, 1)

@@ -80,6 +80,7 @@ class Scan:
     series_uid: str = ""
     description: str = ""
     patient_key: str = ""
+    scanner: str = ""
     phantom: bool = False
     damaged: bool = False
     doubts: list[str] = field(default_factory=list)

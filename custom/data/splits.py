@@ -1,5 +1,6 @@
 """Split a labelled set by patient, stratified by class."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,6 +11,7 @@ from custom.data.labels import Case
 from custom.errors import InputError, listed
 
 SPLITS = ("train", "validation", "test")
+LEAST_CALIBRATION_PATIENTS, LEAST_CALIBRATION_PATIENTS_A_CLASS = 20, 2
 
 
 def split_by_patient(cases: Sequence[Case], patients: Sequence[int], shares: Sequence[float], seed: int) -> list[str]:
@@ -41,6 +43,37 @@ def split_by_patient(cases: Sequence[Case], patients: Sequence[int], shares: Seq
             if not any(split_of[patient] == split for patient in group):
                 raise InputError(f"Class {label!r} has no patient in the {split} split. Add one there.")
     return [split_of[patient] for patient in patients]
+
+
+def train_on_straddling_duplicates(cases: Sequence[Case], patients: Sequence[int], linked: Sequence[int]) -> None:
+    """Where near-duplicates, which `linked` counts as one patient, were given different splits, all go to training."""
+    given = _given_splits(cases, patients)
+    for rows in grouped(range(len(cases)), linked.__getitem__):
+        if len({given[patients[row]] for row in rows}) > 1:
+            for row in rows:
+                cases[row].split = "train"
+
+
+def with_calibration_part(
+    cases: Sequence[Case], patients: Sequence[int], splits: list[str], share: float, seed: int
+) -> list[str]:
+    """Reserve training patients: `share` of all, and enough to set thresholds; none if they cannot be spared."""
+    training = [
+        (case.label, patient) for case, patient, split in zip(cases, patients, splits, strict=True) if split == "train"
+    ]
+    count = len({patient for _, patient in training})
+    wanted = max(LEAST_CALIBRATION_PATIENTS, round(share * len(set(patients))))
+    if "calibration" in splits or not share or count < 3 * LEAST_CALIBRATION_PATIENTS:
+        return splits
+    generator, reserved = np.random.default_rng(seed), set[int]()
+    groups = [[patient for _, patient in group] for group in grouped(sorted(set(training)), lambda pair: pair[0])]
+    for group in sorted(groups, key=len):
+        quota = max(LEAST_CALIBRATION_PATIENTS_A_CLASS, math.ceil(wanted * len(group) / count))
+        free = [patient for patient in generator.permutation(group).tolist() if patient not in reserved]
+        reserved.update(free[: max(0, quota - (len(group) - len(free)))])
+    if any(2 * len(reserved.intersection(group)) > len(group) for group in groups):
+        return splits
+    return ["calibration" if patient in reserved else split for patient, split in zip(patients, splits, strict=True)]
 
 
 def _given_splits(cases: Sequence[Case], patients: Sequence[int]) -> dict[int, str]:

@@ -25,7 +25,8 @@ class CrossValidation(Trainer):
         draws: support sets for each number of shots, in each fold.
 
     Attributes:
-        results: `logits` [shots, draws, cases, classes] and `labels_used` [shots, draws, folds].
+        results: `logits` [shots, draws, cases, classes], `labels_used` [shots, draws, folds] and, under the
+            paper's protocol, each case's `distances` from its training folds.
     """
 
     def __init__(
@@ -47,8 +48,9 @@ class CrossValidation(Trainer):
         self.results = nn.Module()
         self.logits = torch.zeros(len(shots), draws, len(folds), len(pool.by_class))
         self.labels_used = torch.zeros(len(shots), draws, count)
-        self.results.register_buffer("logits", self.logits)
-        self.results.register_buffer("labels_used", self.labels_used)
+        self.distances = torch.zeros(len(folds))
+        for name in ("logits", "labels_used", "distances"):
+            self.results.register_buffer(name, getattr(self, name))
         self.add_event_handler(Events.EPOCH_COMPLETED, self._finish_fold)
         self._register_handlers(handlers)
 
@@ -74,6 +76,8 @@ class CrossValidation(Trainer):
         for (index, draw), support in zip(trials, supports, strict=True):
             self.logits[index, draw, self.tested()] = classify(tuple(support))
             self.labels_used[index, draw, fold] = len(learned.union(support))
+        if not self.strict:
+            self.distances[self.tested()] = torch.tensor(self.tuner.distances(pool.rows, self.tested())).float()
         self.last_support = supports[-1]
 
     def _support(self, pool: LabelledPool, fold: int, shots: int, draw: int) -> list[int]:

@@ -13,6 +13,7 @@ from custom.data.episodes import Episode, LabelledPool
 from custom.engines.compute import Compute
 from custom.engines.learner import trainable
 from custom.errors import InputError
+from custom.evaluation.familiarity import MOST_SCANS, TypicalFeatures
 from custom.networks import ScanClassifier
 from custom.networks.fast_form import FastEncoder
 from custom.networks.few_shot_heads import FewShotHead, scan_features
@@ -90,6 +91,12 @@ class EpisodeTuner:
                 raise InputError("Fine-tuning diverged. No saved model was changed. Lower --learning_rate.")
             self._features.update(zip(some, scans, strict=True))
         return torch.stack([self._features[row] for row in rows])
+
+    def typical(self, rows: Sequence[int]) -> TypicalFeatures:
+        return TypicalFeatures.fit(self.features(rows[:: -(-len(rows) // MOST_SCANS)]).cpu().numpy())
+
+    def distances(self, learned: Sequence[int], asked: Sequence[int]) -> np.ndarray:
+        return self.typical(learned).distances(self.features(asked).cpu().numpy())
 
     def _fresh_features(self) -> tuple[FastEncoder, dict[int, Tensor]]:
         """Heads are fitted through the encoder that scoring uses, whose rounding differs from training's."""

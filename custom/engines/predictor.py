@@ -9,6 +9,7 @@ from custom.data.preprocessing import Prepared
 from custom.data.scan import Rejected, Scan
 from custom.engines.compute import Compute
 from custom.evaluation import evidence
+from custom.evaluation.calibration import Calibration
 from custom.evaluation.predictions import Prediction, judge
 from custom.networks import ScanClassifier
 from custom.networks.fast_form import FastEncoder
@@ -22,6 +23,7 @@ class Predictor:
         self, network: ScanClassifier, card: ModelCard, prepare: Callable[[Scan], Prepared], compute: Compute
     ) -> None:
         self.network, self.card, self.prepare, self.compute = network.to(compute.device), card, prepare, compute
+        self.calibration = Calibration.of(card)
 
     @torch.no_grad()
     def __call__(self, scan: Scan) -> Prediction:
@@ -31,10 +33,11 @@ class Predictor:
             return Prediction(scan, rejection.status, str(rejection))
         slices = torch.from_numpy(prepared.pixels)[:, None].to(self.compute.device)
         features = self._encode(slices)
-        probabilities = self.network.head(features, torch.tensor([len(slices)]))[0].double().softmax(dim=0)
-        prediction = judge(scan, prepared, probabilities.tolist(), self.card)
+        logits = self.network.head(features, torch.tensor([len(slices)]))[0].cpu().numpy()
+        distance = self.calibration.distance(features.mean(dim=0).cpu().numpy())
+        prediction = judge(scan, prepared, logits, distance, self.card, self.calibration)
         if prediction.label:
-            prediction.evidence = self._explain(prepared, slices, features, probabilities.tolist())
+            prediction.evidence = self._explain(prepared, slices, features, list(prediction.probabilities))
         return prediction
 
     def _encode(self, slices: Tensor) -> Tensor:

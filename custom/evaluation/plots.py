@@ -6,7 +6,12 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
+from sklearn.metrics import roc_curve
 
+from custom.data.batches import CachedCases
+from custom.evaluation.metrics import confidence_bins
+
+SHEET_COLUMNS = 8
 FEW_SHOT_METRICS = {"accuracy": "Accuracy", "precision": "Precision", "recall": "Recall", "auc": "AUC"}
 
 
@@ -44,4 +49,60 @@ def feature_maps_figure(slices: np.ndarray, labels: Sequence[str], maps: dict[st
                 axes.set_title(plain(labels[column]), size=10)
             else:
                 axes.imshow(heat[column], cmap="inferno", alpha=0.5, extent=extent, interpolation="bicubic")
+    return figure
+
+
+def curves_figure(history: dict[str, list[tuple[int, float]]], best_epoch: int) -> Figure:
+    """`history`: each metric's (epoch, value) points."""
+    figure = Figure(figsize=(12, 3), layout="constrained")
+    panels = {"Losses": "loss/", "Validation macro-F1": "validation/macro_f1", "Stopping statistic": "convergence"}
+    for axes, (title, prefix) in zip(figure.subplots(1, 3, sharex=True), panels.items(), strict=True):
+        for name in sorted(name for name in history if name.startswith(prefix)):
+            axes.plot(*zip(*history[name], strict=True), marker=".", label=name.removeprefix("loss/"))
+        axes.axvline(best_epoch, color="grey", linestyle=":")
+        axes.set(title=title, xlabel="epoch", ylim=(0, None))
+        axes.locator_params("x", integer=True)
+    figure.axes[0].legend()
+    return figure
+
+
+def trust_figure(truth: np.ndarray, probabilities: np.ndarray, classes: Sequence[str], review: dict) -> Figure:
+    figure = Figure(figsize=(12, 3.8), layout="constrained")
+    roc, reliability, risk = figure.subplots(1, 3)
+    for label in np.unique(truth) if len(set(truth)) > 1 else ():
+        roc.plot(*roc_curve(truth == label, probabilities[:, label])[:2], label=f" {plain(classes[label])}")
+        roc.legend(loc="lower right")
+    roc.set(title="ROC, each class against the rest", xlabel="1 - specificity", ylabel="sensitivity")
+
+    confidence, right = probabilities.max(axis=1), probabilities.argmax(axis=1) == truth
+    bins = confidence_bins(confidence)
+    for members in (bins == one for one in np.unique(bins)):
+        point = confidence[members].mean(), right[members].mean()
+        reliability.scatter(*point, s=20 + 200 * members.mean(), color="C0")
+        reliability.annotate(str(members.sum()), point, xytext=(0, -17), textcoords="offset points", ha="center")
+    reliability.set(title="Reliability, with counts of scans", xlabel="stated probability", ylabel="share right")
+    for axes in (roc, reliability):
+        axes.plot([0, 1], [0, 1], color="grey", linestyle=":")
+    reliability.set_ylim(-0.12, 1.05)
+
+    kept = np.arange(1, len(truth) + 1)
+    risk.plot(1 - kept / len(truth), (~right)[np.argsort(-confidence)].cumsum() / kept, label="least sure first")
+    if review["error_among_ok"] is not None:
+        risk.plot(review["share"], review["error_among_ok"], "o", label="this model's rules", clip_on=False)
+    risk.set(title="Error against review", xlabel="share sent to review", ylabel="error among the rest", ylim=(0, None))
+    risk.legend()
+    return figure
+
+
+def weights_figure(source: CachedCases, weights: np.ndarray, ends: Sequence[str] = ("Lowest", "Highest")) -> Figure:
+    """The source examples at those `ends` of the weights, each known only by its row number."""
+    figure, order = Figure(figsize=(1.6 * SHEET_COLUMNS, 2.3 * len(ends))), weights.argsort(kind="stable")
+    for end, strip in zip(ends, figure.subfigures(len(ends), 1, squeeze=False)[:, 0], strict=True):
+        strip.text(0.005, 0.9, f"{end} weights", weight="bold")
+        for column, row in enumerate((order if end == "Lowest" else order[::-1])[:SHEET_COLUMNS].tolist()):
+            slices = source.batch([row]).slices
+            axes = strip.add_axes((column / SHEET_COLUMNS, 0.02, 1 / SHEET_COLUMNS, 0.68))
+            axes.imshow(slices[len(slices) // 2, 0].numpy(), cmap="gray", vmin=0, vmax=255)
+            axes.set_title(f"row {row + 1}: {weights[row]:.2f}\n{plain(source.data[row].label)}", size=9)
+            axes.set_axis_off()
     return figure

@@ -5,8 +5,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+
 from custom.data.preprocessing import Prepared
 from custom.data.scan import Scan
+from custom.evaluation.calibration import Calibration
 from custom.evaluation.evidence import Evidence
 from custom.files import csv_bytes, write_bytes
 from custom.networks.model_file import ModelCard
@@ -30,7 +33,11 @@ class Prediction:
     evidence: Evidence | None = None
 
 
-def judge(scan: Scan, prepared: Prepared, probabilities: list[float], card: ModelCard) -> Prediction:
+def judge(
+    scan: Scan, prepared: Prepared, logits: np.ndarray, distance: float, card: ModelCard, calibration: Calibration
+) -> Prediction:
+    """`distance`: from the model's training data."""
+    probabilities = calibration.probabilities(logits).tolist()
     if not all(map(math.isfinite, probabilities)):
         return Prediction(scan, "failed", "the network's output is not finite")
     doubts = list(prepared.doubts)
@@ -39,6 +46,7 @@ def judge(scan: Scan, prepared: Prepared, probabilities: list[float], card: Mode
     if card.takes == "slices" and scan.slice_count > 1:
         doubts.append("the model was trained on single slices, and this is a volume")
     label = card.classes[probabilities.index(max(probabilities))]
+    doubts += calibration.doubts(max(probabilities), distance, called_normal=label == card.normal_class)
     sampling = len(prepared.indices), prepared.gap_slices, prepared.gap_mm
     return Prediction(scan, "review" if doubts else "ok", "; ".join(doubts), label, probabilities, *sampling)
 

@@ -3,8 +3,10 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from custom.data.scan import Scan
+from custom.evaluation.calibration import Calibration
 from custom.evaluation.evidence import Evidence
 from custom.evaluation.pages import write_page
 from custom.evaluation.predictions import Prediction, reconcile
@@ -27,8 +29,11 @@ def write_report(
     evidence_of: Callable[[Scan], Evidence | None],
     card: ModelCard,
     root: Path,
+    template: str = "scan_report.html",
+    **content: Any,
 ) -> None:
     """Pictures are fetched one row at a time, so memory does not grow with the page."""
     rows = sorted(reconcile(predictions), key=lambda row: urgency(row, card))
     counts = Counter(row.status for row in rows)
-    write_page(path, "scan_report.html", rows=rows, counts=counts, card=card, root=root, evidence_of=evidence_of)
+    content |= {"rows": rows, "counts": counts, "card": card, "calibration": Calibration.of(card)}
+    write_page(path, template, root=root, evidence_of=evidence_of, **content)

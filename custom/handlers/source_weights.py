@@ -8,11 +8,9 @@ from matplotlib.figure import Figure
 
 from custom.data.batches import CachedCases
 from custom.engines.weighting import LearnedWeights
-from custom.evaluation.plots import plain
+from custom.evaluation.plots import plain, weights_figure
 from custom.files import csv_bytes
 from custom.handlers.tracking import Tracker
-
-SHEET_COLUMNS = 8
 
 
 class SourceWeightLog:
@@ -41,7 +39,9 @@ class SourceWeightLog:
         client.log_text(run_id, table, f"source_weights/table/{epoch}.csv")
         client.log_figure(run_id, self._histogram(values), f"source_weights/distribution/{epoch}.png")
         if self.tracker.takes_images:
-            client.log_figure(run_id, self._sheet(values), f"source_weights/lowest_and_highest/{epoch}.png")
+            client.log_figure(
+                run_id, weights_figure(self.source, values), f"source_weights/lowest_and_highest/{epoch}.png"
+            )
 
     def _histogram(self, values: np.ndarray) -> Figure:
         figure = Figure(figsize=(6, 3.5))
@@ -49,16 +49,4 @@ class SourceWeightLog:
         for label, name in enumerate(self.classes):
             axes.hist(values[self.labels == label], bins=40, range=(0, 1), histtype="step", label=plain(name))
         axes.legend()
-        return figure
-
-    def _sheet(self, values: np.ndarray) -> Figure:
-        figure, order = Figure(figsize=(1.6 * SHEET_COLUMNS, 4.6)), values.argsort(kind="stable")
-        for title, rows, bottom in (("Lowest", order, 0.5), ("Highest", order[::-1], 0.0)):
-            figure.text(0.005, bottom + 0.45, f"{title} weights", weight="bold")
-            for column, row in enumerate(rows[:SHEET_COLUMNS].tolist()):
-                slices = self.source.batch([row]).slices
-                axes = figure.add_axes((column / SHEET_COLUMNS, bottom + 0.01, 1 / SHEET_COLUMNS, 0.34))
-                axes.imshow(slices[len(slices) // 2, 0].numpy(), cmap="gray", vmin=0, vmax=255)
-                axes.set_title(f"row {row + 1}: {values[row]:.2f}\n{plain(self.classes[self.labels[row]])}", size=9)
-                axes.set_axis_off()
         return figure

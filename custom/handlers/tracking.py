@@ -74,6 +74,12 @@ class Tracker:
         ]
         self.client.log_batch(self.run_id, metrics=batch)
 
+    def history(self) -> dict[str, list[tuple[int, float]]]:
+        """Each metric's (step, value) points, those from before a resume included."""
+        names = self.client.get_run(self.run_id).data.metrics
+        points = {name: self.client.get_metric_history(self.run_id, name) for name in names}
+        return {name: sorted((point.step, point.value) for point in some) for name, some in points.items()}
+
     def end(self, status: str) -> None:
         self.client.set_terminated(self.run_id, status)
 

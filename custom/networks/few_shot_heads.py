@@ -37,19 +37,17 @@ def prototype_scores(queries: Tensor, centre: Tensor, prototypes: Tensor) -> Ten
 
 
 class FewShotHead(nn.Module):
-    """`fit`, `scores` and `episode_loss` take scan features [B, D]. `sharpness` multiplies the final logits."""
+    """`fit`, `scores` and `episode_loss` take scan features [B, D]."""
 
     centre: Tensor
-    sharpness: Tensor
     needs_queries: bool
 
     def __init__(self, width: int) -> None:
         super().__init__()
         self.register_buffer("centre", torch.zeros(width))
-        self.register_buffer("sharpness", torch.tensor(1.0))
 
     def forward(self, features: Tensor, lengths: Tensor) -> Tensor:
-        return self.sharpness * self.scores(scan_features(features, lengths))
+        return self.scores(scan_features(features, lengths))
 
     def fit(self, support: Tensor, labels: Tensor) -> None:
         raise NotImplementedError

@@ -2,7 +2,7 @@
 
 import io
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +28,7 @@ class ModelCard:
         takes: "volumes" or "slices".
         phantom: trained on generated scans.
         seen: the marks of the slices that it learned from.
-        calibration: None for raw softmax probabilities.
+        calibration: the fields of `Calibration`; None before it is fitted.
     """
 
     classes: list[str]
@@ -40,6 +40,11 @@ class ModelCard:
     seen: str = ""
     calibration: dict[str, Any] | None = None
     format_version: int = field(default=FORMAT_VERSION)
+
+
+def require_normal_class(normal_class: str | None, target_sensitivity: float | None) -> None:
+    if target_sensitivity is not None and normal_class is None:
+        raise InputError("--target_sensitivity needs to know the healthy class. Train with --normal_class.")
 
 
 def write_tensors(path: Path, content: Any) -> None:
@@ -70,13 +75,19 @@ class ModelFile:
             raise InputError(f"{self.path} comes from a newer release. Upgrade to read it.")
         self.card = ModelCard(**described)
 
-    def classifier(self) -> ModelCard:
+    def classifier(self, target_sensitivity: float | None = None) -> ModelCard:
+        """The card, with the stored target sensitivity replaced if one is given."""
         if not self.card.classes:
             raise InputError(
                 f"{self.path} is a pre-trained encoder, and knows no classes. Make a classifier from it with "
                 "train.json, fewshot.json or pneumonia-ct adapt."
             )
-        return self.card
+        if target_sensitivity is None:
+            return self.card
+        require_normal_class(self.card.normal_class, target_sensitivity)
+        return replace(
+            self.card, calibration={**(self.card.calibration or {}), "target_sensitivity": target_sensitivity}
+        )
 
     def encoder_state(self) -> dict[str, Tensor]:
         prefix = "encoder."

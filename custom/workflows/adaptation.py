@@ -13,16 +13,27 @@ from custom.data.label_files import plain_form
 from custom.engines.episode_tuner import EpisodeTuner
 from custom.engines.predictor import Predictor
 from custom.engines.scorer import ScanScorer
-from custom.evaluation.calibration import fit_sharpness
+from custom.errors import InputError
 from custom.evaluation.metrics import full_metrics
 from custom.files import write_json
 from custom.networks import ScanClassifier
-from custom.networks.model_file import ModelFile, save_model
+from custom.networks.model_file import ModelFile
 from custom.workflows.evaluation import class_indices
 from custom.workflows.few_shot_data import FewShotData
+from custom.workflows.few_shot_model import save_with_predictions
 from custom.workflows.runs import Run
+from custom.workflows.training_data import FoundData
 
 logger = logging.getLogger(__name__)
+MAX_CASES = 2000  # leaving each patient out takes time with the square of their number
+Answers = tuple[np.ndarray, np.ndarray, list[str]]  # truth, probabilities, classes
+
+
+def check_size(found: FoundData) -> None:
+    if len(found.target.cases) > MAX_CASES:
+        raise InputError(
+            f"adapt takes up to {MAX_CASES:,} cases. With more, run train.json with the model as --encoder."
+        )
 
 
 def adapt(old: ModelFile, tuner: EpisodeTuner, data: FewShotData, seed: int, run: Run) -> Path:
@@ -30,10 +41,8 @@ def adapt(old: ModelFile, tuner: EpisodeTuner, data: FewShotData, seed: int, run
 
     def work() -> str:
         data.write_folds(run.workspace / "split.csv")
-        classes, (old_names, names) = (
-            data.found.classes,
-            (set(map(plain_form, some)) for some in (old.card.classes, data.found.classes)),
-        )
+        classes = data.found.classes
+        old_names, names = set(map(plain_form, old.card.classes)), set(map(plain_form, classes))
         if lost := [name for name in old.card.classes if plain_form(name) not in names]:
             logger.warning("The new model cannot answer %s: --dataset_dir has no such class.", " or ".join(lost))
         if names <= old_names:
@@ -42,17 +51,15 @@ def adapt(old: ModelFile, tuner: EpisodeTuner, data: FewShotData, seed: int, run
             untouched = softmax(_leaving_each_out(tuner, data, data.pool.rows), axis=1)
             start, before = "prototypes on the untouched encoder", (data.labels, untouched, classes)
 
-        logits = np.zeros((len(data.labels), len(classes)))
+        logits, distances = np.zeros((len(data.labels), len(classes))), np.zeros(len(data.labels))
         for fold in range(data.folds.max() + 1):
-            held_out = np.flatnonzero(data.folds == fold).tolist()
-            tuner.tune(data.pool.only(np.flatnonzero(data.folds != fold).tolist()), (seed, fold + 1))
+            held_out, others = (np.flatnonzero(rows).tolist() for rows in (data.folds == fold, data.folds != fold))
+            tuner.tune(data.pool.only(others), (seed, fold + 1))
             logits[held_out] = _leaving_each_out(tuner, data, held_out)
+            distances[held_out] = tuner.distances(others, held_out)
         tuner.tune(data.pool, (seed, 0))
         tuner.fit(data.pool.rows)
-        tuner.head.sharpness.fill_(fit_sharpness(logits, data.labels, data.counts["patients"]))
-        card = data.card(tuner.network)
-        save_model(run.workspace / "model.pt", tuner.network, card)
-        data.write_predictions(run.workspace / "predictions.csv", tuner.head.sharpness.item() * logits, card)
+        save_with_predictions(tuner, data, logits, distances, tuner.typical(data.pool.rows), run.workspace)
         return _report(start, before, (data.labels, softmax(logits, axis=1), classes), data, run)
 
     return run.complete(work)
@@ -67,9 +74,6 @@ def _leaving_each_out(tuner: EpisodeTuner, data: FewShotData, rows: list[int]) -
         tuner.head.fit(scans[~own], labels[~own])
         logits[data.patients[rows] == patient] = tuner.head.scores(scans[own]).cpu().numpy()
     return logits
-
-
-Answers = tuple[np.ndarray, np.ndarray, list[str]]  # truth, probabilities, classes
 
 
 def _old_answers(old: ModelFile, tuner: EpisodeTuner, data: FewShotData) -> Answers:

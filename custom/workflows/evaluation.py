@@ -1,17 +1,61 @@
 """Compare a model's predictions with labels."""
 
+import logging
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from custom.data.cache import ScanCache
+from custom.data.grouping import grouped
 from custom.data.label_files import plain_form
-from custom.data.labels import Case
+from custom.data.labels import Case, read_labelled_set
+from custom.data.marks import recognised
 from custom.data.patients import patient_numbers
+from custom.data.preprocessing import Prepared
+from custom.data.scan import Scan
 from custom.errors import InputError
+from custom.evaluation.audit import Audit, examine
+from custom.evaluation.calibration import UNFAMILIAR, UNSURE
+from custom.evaluation.evaluation_report import Scored, write_evaluation_report
 from custom.evaluation.metrics import full_metrics
-from custom.evaluation.predictions import Prediction
+from custom.evaluation.predictions import Prediction, reconcile
+from custom.files import write_json
 from custom.networks.model_file import ModelCard
+from custom.workflows.scoring import ScoringJob
+
+logger = logging.getLogger(__name__)
+
+
+class EvaluationJob(ScoringJob):
+    """Scans are kept in a cache, from which the audit reads them after scoring."""
+
+    def find(self, location: Path) -> tuple[Path, list[Scan]]:
+        labelled = read_labelled_set(location)
+        class_indices(labelled.cases, self.card)
+        self.cases, self.cache = labelled.cases, ScanCache(self.output / "cache", self.preprocessing, self.card.takes)
+        return labelled.root, [case.scan for case in self.cases]
+
+    def prepare(self, scan: Scan) -> Prepared:
+        self.cache.fill(scan)
+        return self.cache(scan)
+
+    def sum_up(self, predictions: list[Prediction]) -> None:
+        cases = [case for case, row in zip(self.cases, predictions, strict=True) if row.label]
+        if not cases:
+            raise InputError("No scan could be scored. predictions.csv gives the reason for each.")
+        marks = [self.cache.fill(case.scan).marks for case in cases]
+        audit = Audit([examine(case, self.cache(case.scan)) for case in cases])
+        patients = np.array(patient_numbers(cases, duplicates=audit.pairs))
+        scored = Scored(cases, [row for row in predictions if row.label], class_indices(cases, self.card), patients)
+        seen = len(set(patients[recognised(self.card.seen, marks, patients.tolist())]))
+        metrics = measure(scored, self.card, len(predictions)) | {"patients_seen_in_training": seen}
+        write_json(self.output / "metrics.json", metrics)
+        if self.report:
+            page, evidence_of = self.output / "report.html", self.journal.evidence
+            write_evaluation_report(page, scored, metrics, audit, predictions, evidence_of, self.card, self.root)
+        logger.info("%s\n%s%s", audit.text(), "Phantom model: " * self.card.phantom, summary(metrics))
 
 
 def class_indices(cases: Sequence[Case], card: ModelCard) -> list[int]:
@@ -21,20 +65,38 @@ def class_indices(cases: Sequence[Case], card: ModelCard) -> list[int]:
     return [index_of[plain_form(case.label)] for case in cases]
 
 
-def measure(cases: Sequence[Case], predictions: Sequence[Prediction], card: ModelCard) -> dict[str, Any]:
-    """Metrics over every case that got a prediction, `review` included."""
-    scored = [index for index, row in enumerate(predictions) if row.probabilities]
-    if not scored:
-        raise InputError("No scan could be scored. predictions.csv gives the reason for each.")
-    truth, patients = np.array(class_indices(cases, card))[scored], np.array(patient_numbers(cases))[scored]
-    probabilities = np.array([predictions[index].probabilities for index in scored])
-    metrics = full_metrics(truth, probabilities, patients, card.classes)
-    return {**metrics, "unscored": len(cases) - len(scored), "phantom": card.phantom}
+def measure(scored: Scored, card: ModelCard, total: int) -> dict[str, Any]:
+    """Metrics over every case that got a prediction, `review` included, out of `total`."""
+    truth, probabilities, patients = np.array(scored.truth), scored.probabilities(), scored.patients
+    people = grouped(range(len(truth)), lambda row: (patients[row], truth[row]))
+    firsts, means = [rows[0] for rows in people], np.array([probabilities[rows].mean(axis=0) for rows in people])
+    return full_metrics(truth, probabilities, patients, card.classes) | {
+        "by_patient": full_metrics(truth[firsts], means, patients[firsts], card.classes),
+        "review": _review_figures(reconcile(scored.rows), [card.classes[label] for label in truth], card),
+        "unscored": total - len(truth),
+        "phantom": card.phantom,
+    }
+
+
+def _review_figures(rows: Sequence[Prediction], labels: Sequence[str], card: ModelCard) -> dict[str, float | None]:
+    def share(hits: Sequence[bool]) -> float | None:
+        return float(np.mean(hits)) if len(hits) else None
+
+    answers = list(zip(rows, labels, strict=True))
+    diseased = [row for row, label in answers if card.normal_class not in (None, label)]
+    return {
+        "share": share([row.status == "review" for row in rows]),
+        "share_unsure": share([UNSURE in row.reason for row in rows]),
+        "share_unfamiliar": share([UNFAMILIAR in row.reason for row in rows]),
+        "error_among_ok": share([row.label != label for row, label in answers if row.status == "ok"]),
+        "diseased_passed_as_normal": share([(row.label, row.status) == (card.normal_class, "ok") for row in diseased]),
+    }
 
 
 def summary(metrics: dict[str, Any]) -> str:
-    low, high = metrics["intervals"]["macro_f1"]
+    (low, high), seen = metrics["intervals"]["macro_f1"], metrics["patients_seen_in_training"]
     return (
         f"macro-F1 {metrics['macro_f1']:.3f} (95% interval {low:.2f} to {high:.2f}), "
-        f"accuracy {metrics['accuracy']:.3f}, on {metrics['scans']} scans of {metrics['patients']} patients."
-    )
+        f"accuracy {metrics['accuracy']:.3f}, on {metrics['scans']} scans of {metrics['patients']} patients; "
+        f"{metrics['review']['share']:.0%} sent to review."
+    ) + f"\nThe model was trained on {seen} of these patients, so the figures flatter it." * (seen > 0)

@@ -6,15 +6,14 @@ from typing import Any
 from scipy.special import softmax
 
 from custom.engines.cross_validation import CrossValidation
-from custom.evaluation.calibration import fit_sharpness
 from custom.evaluation.metrics import full_metrics
 from custom.evaluation.pages import write_page
 from custom.evaluation.plots import FEW_SHOT_METRICS, png, shots_figure
 from custom.files import write_json
 from custom.handlers.checkpoints import Resume
 from custom.handlers.feature_maps import FeatureMaps
-from custom.networks.model_file import save_model
 from custom.workflows.few_shot_data import FewShotData
+from custom.workflows.few_shot_model import save_with_predictions
 from custom.workflows.runs import Run
 
 
@@ -38,23 +37,20 @@ def cross_validate(engine: CrossValidation, resume: Resume, maps: FeatureMaps, d
         }
         metrics = {"protocol": "strict" if engine.strict else "paper", "folds": engine.state.max_epochs}
         metrics |= {"model_labels_used": engine.fit_final_model(), **data.counts}
-        engine.tuner.head.sharpness.fill_(fit_sharpness(logits[-1], truth, len(set(patients))))
-        card = data.card(engine.tuner.network)
-        save_model(run.workspace / "model.pt", engine.tuner.network, card)
-        data.write_predictions(
-            run.workspace / "predictions.csv", (engine.tuner.head.sharpness.item() * engine.logits[-1, 0]).numpy(), card
-        )
-        _report({**metrics, "phantom": run.phantom, "shots": by_shots}, maps.path.read_bytes(), run)
+        typical = None if engine.strict else engine.tuner.typical(data.pool.rows)
+        held_out = engine.logits[-1, 0].numpy(), engine.distances.numpy()
+        save_with_predictions(engine.tuner, data, *held_out, typical, run.workspace)
+        _report({**metrics, "phantom": run.phantom, "shots": by_shots}, maps.path.read_bytes(), data, run)
         return f"{metrics['folds']} folds by patient, {metrics['protocol']} protocol:\n{_table(by_shots)}"
 
     return run.complete(work)
 
 
-def _report(metrics: dict[str, Any], maps: bytes, run: Run) -> None:
+def _report(metrics: dict[str, Any], maps: bytes, data: FewShotData, run: Run) -> None:
     figure, tracker = shots_figure(metrics["shots"]), run.tracker
     write_json(run.workspace / "metrics.json", metrics)
     content = {"metrics": metrics, "settings": run.settings, "titles": FEW_SHOT_METRICS, "plot": png(figure)}
-    write_page(run.workspace / "report.html", "few_shot_report.html", maps=maps, **content)
+    write_page(run.workspace / "report.html", "few_shot_report.html", maps=maps, audit=data.audit, **content)
     for shots, found in metrics["shots"].items():
         figures = {f"by_shots/{name}": found[name] for name in (*found["intervals"], "labels_used")}
         tracker.log_metrics(figures, step=int(shots))

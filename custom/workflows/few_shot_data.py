@@ -5,22 +5,17 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from scipy.special import softmax
 
 from custom.data.batches import CachedCases
 from custom.data.cache import ScanCache
-from custom.data.duplicates import duplicate_pairs, signatures
 from custom.data.episodes import LabelledPool
-from custom.data.marks import recognised, remembered
+from custom.data.marks import recognised
 from custom.data.patients import patient_numbers
 from custom.data.preprocessing import ScanPreprocessing
 from custom.data.splits import patient_folds
 from custom.errors import InputError
-from custom.evaluation.predictions import judge, write_predictions
 from custom.files import digest
-from custom.networks import ScanClassifier
-from custom.networks.model_file import ModelCard
-from custom.workflows.preparation import usable_cases
+from custom.workflows.preparation import audited, usable_cases
 from custom.workflows.training_data import FoundData, write_split
 
 logger = logging.getLogger(__name__)
@@ -49,8 +44,11 @@ class FewShotData:
         cases, entries = usable_cases(found.target.cases, found.classes, cache, "The target set")
         contents, self.marks = [entry.content for entry in entries], [entry.marks for entry in entries]
         self.cases = CachedCases(cases, found.classes, cache)
-        pairs = duplicate_pairs([signatures(cache(case.scan).pixels) for case in cases], patient_numbers(cases))
-        self.labels, self.patients = self.cases.labels.numpy(), np.array(patient_numbers(cases, contents, pairs))
+        self.audit = audited(cases, cache)
+        self.labels, self.patients = (
+            self.cases.labels.numpy(),
+            np.array(patient_numbers(cases, contents, self.audit.pairs)),
+        )
         self.pool = LabelledPool(range(len(cases)), self.labels, self.patients)
 
         familiar = recognised(seen, self.marks, self.patients.tolist())
@@ -75,21 +73,10 @@ class FewShotData:
             logger.info("%s, so more shots than that are not evaluated.", limit)
         return possible
 
-    def card(self, network: ScanClassifier) -> ModelCard:
-        found, seen = self.found, remembered(self.seen, self.marks)
-        shape, preprocessing = network.settings, self.preprocessing.settings()
-        return ModelCard(found.classes, found.normal_class, found.takes, found.phantom, shape, preprocessing, seen)
-
     def write_folds(self, path: Path) -> None:
         for case, patient, fold in zip(self.cases.data, self.patients, self.folds, strict=True):
             case.patient, case.split = f"patient-{patient:04d}", f"fold-{fold + 1}" if fold >= 0 else "train"
         write_split(path, self.cases.data)
-
-    def write_predictions(self, path: Path, logits: np.ndarray, card: ModelCard) -> None:
-        """`logits` [cases, classes] from when each case was held out."""
-        held_out = zip(self.cases.scans, softmax(logits, axis=1).tolist(), self.folds, strict=True)
-        rows = [judge(scan, self.cases.cache(scan), answer, card) for scan, answer, fold in held_out if fold >= 0]
-        write_predictions(path, rows, card.classes, self.found.target.root)
 
     def _checked_class(self, label: int) -> int:
         """The fewest cases of the class that any fold leaves to learn from."""

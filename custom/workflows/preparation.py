@@ -1,4 +1,4 @@
-"""Preprocess the scans of a run into its cache."""
+"""Preprocess the scans of a run into its cache, and audit them."""
 
 import logging
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ from custom.data.cache import Entry, ScanCache
 from custom.data.labels import Case
 from custom.data.scan import Failed, Rejected, Scan
 from custom.errors import InputError, listed
+from custom.evaluation.audit import Audit, examine
 from custom.parallel import default_threads, map_ahead
 
 logger = logging.getLogger(__name__)
@@ -31,9 +32,22 @@ def usable_cases(cases: list[Case], classes: list[str], cache: ScanCache, title:
     refuse_unreadable([f"{case.name}: {why}" for case, why in paired if isinstance(why, Failed)], title)
     report_left_out([f"{case.name}: {why}" for case, why in paired if isinstance(why, Rejected)], title)
     usable = [(case, entry) for case, entry in paired if isinstance(entry, Entry)]
-    if empty := sorted(set(classes) - {case.label for case, _ in usable}):
-        raise InputError(f"Class {empty[0]!r} has no usable scans. Add some or remove the class.")
+    require_classes([case for case, _ in usable], classes)
     return [case for case, _ in usable], [entry for _, entry in usable]
+
+
+def require_classes(cases: Sequence[Case], classes: Sequence[str]) -> None:
+    if empty := sorted(set(classes) - {case.label for case in cases}):
+        raise InputError(f"Class {empty[0]!r} has no usable scans. Add some or remove the class.")
+
+
+def audited(
+    cases: Sequence[Case], cache: ScanCache, examples: Sequence[Case] = (), source_cache: ScanCache | None = None
+) -> Audit:
+    source = [examine(case, source_cache(case.scan)) for case in examples] if source_cache else []
+    audit = Audit([examine(case, cache(case.scan)) for case in cases], source)
+    logger.info("%s", audit.text())
+    return audit
 
 
 def report_left_out(reasons: list[str], title: str) -> None:

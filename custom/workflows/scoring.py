@@ -1,25 +1,24 @@
-"""Score a folder with a trained model: inference, and evaluation when the folder has labels."""
+"""Score a folder with a trained model."""
 
 import hashlib
 import logging
 from collections import Counter
-from functools import partial
+from pathlib import Path
 from typing import Any
 
 from custom import __version__
 from custom.data.discovery import scans_to_score
-from custom.data.labels import LabelledSet, read_labelled_set
-from custom.data.preprocessing import ScanPreprocessing
+from custom.data.preprocessing import Prepared, ScanPreprocessing
+from custom.data.scan import Scan
 from custom.engines.compute import Compute
 from custom.engines.scorer import ScanScorer
 from custom.errors import InputError
-from custom.evaluation.predictions import reconcile
+from custom.evaluation.predictions import Prediction, reconcile
 from custom.evaluation.scan_report import write_report
-from custom.files import digest, write_json
+from custom.files import digest
 from custom.handlers.journal import Journal
-from custom.networks.model_file import ModelFile
+from custom.networks.model_file import ModelCard, ModelFile
 from custom.paths import as_path, input_path
-from custom.workflows.evaluation import class_indices, measure, summary
 from custom.workflows.folders import claim, keep_earlier
 
 logger = logging.getLogger(__name__)
@@ -34,29 +33,26 @@ class ScoringJob:
         dataset_dir: Any,
         output_dir: Any,
         model: ModelFile,
+        card: ModelCard,
         preprocessing: ScanPreprocessing,
         compute: Compute,
-        labelled: bool,
         report: bool,
     ) -> None:
         if dataset_dir is None:
             raise InputError("Give --dataset_dir, the folder of scans to score.")
-        self.output, self.card, self.report = as_path("output_dir", output_dir), model.classifier(), report
+        self.output, self.card, self.report = as_path("output_dir", output_dir), card, report
         location = input_path("dataset_dir", dataset_dir, self.output)
         if (self.output / "split.csv").exists():
             raise InputError(f"{self.output} holds the results of a training run. Choose another --output_dir.")
         self.lock = claim(self.output)
-        self.labelled: LabelledSet | None = read_labelled_set(location) if labelled else None
-        if self.labelled is not None:
-            class_indices(self.labelled.cases, self.card)
-            self.root, scans = self.labelled.root, [case.scan for case in self.labelled.cases]
-        else:
-            self.root, scans = scans_to_score(location, self.card.takes)
-        self.prepare = partial(preprocessing, expect=self.card.takes)
+        self.preprocessing = preprocessing
+        self.root, scans = self.find(location)
 
         with model.path.open("rb") as stream:
             weights = hashlib.file_digest(stream, "sha1").hexdigest()
-        recipe = digest(__version__, weights, repr(preprocessing), compute.bfloat16, location, labelled)
+        recipe = digest(
+            __version__, weights, repr(preprocessing), compute.bfloat16, location, type(self).__name__, card.calibration
+        )
         store = self.output / ".journal" / f"{recipe}.sqlite"
         if not store.exists():
             self._set_aside_other_results()
@@ -65,6 +61,16 @@ class ScoringJob:
         self.journal = Journal(store, self.output / "predictions.csv", scans, self.card.classes, self.root, report)
         if reused := sum(row.scan.rejection is None for row in self.journal.predictions()):
             logger.info("Continuing: %d scan(s) are unchanged, and %d are left.", reused, len(self.journal.pending))
+
+    def find(self, location: Path) -> tuple[Path, list[Scan]]:
+        return scans_to_score(location, self.card.takes)
+
+    def prepare(self, scan: Scan) -> Prepared:
+        return self.preprocessing(scan, self.card.takes)
+
+    def sum_up(self, predictions: list[Prediction]) -> None:
+        if self.report:
+            write_report(self.output / "report.html", predictions, self.journal.evidence, self.card, self.root)
 
     def _set_aside_other_results(self) -> None:
         keep_earlier(self.output, RESULTS)
@@ -77,12 +83,7 @@ def score(job: ScoringJob, scorer: ScanScorer) -> None:
         scorer.run()
     job.journal.write_table()
     predictions = job.journal.predictions()
-    if job.report:
-        write_report(job.output / "report.html", predictions, job.journal.evidence, job.card, job.root)
-    if job.labelled is not None:
-        metrics = measure(job.labelled.cases, predictions, job.card)
-        write_json(job.output / "metrics.json", metrics)
-        logger.info("%s%s", "Phantom model: " * job.card.phantom, summary(metrics))
+    job.sum_up(predictions)
     counts = Counter(row.status for row in reconcile(predictions))
     written = ", ".join(str(job.output / name) for name in RESULTS if (job.output / name).exists())
     logger.info("%s.", ", ".join(f"{counts[status]} {status}" for status in ("ok", "review", "skipped", "failed")))

@@ -19,6 +19,7 @@ from custom.workflows.command_line import choice
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+Sensitivity = Annotated[float, Field(gt=0, lt=1)]
 OneOrMore = BeforeValidator(lambda value: value if value and isinstance(value, list | tuple) else [value])
 
 
@@ -82,6 +83,8 @@ class TrainingSettings(RunSettings):
     validation_batch_size: PositiveInt
     slices: PositiveInt
     split: tuple[Positive, Positive, Positive]
+    calibration_share: Annotated[float, Field(ge=0, le=0.3)]
+    target_sensitivity: Sensitivity | None
     source_backbone: str
     batch_norm: Literal["batch", "frozen"]
     pooling: Literal["lstm", "mean"]
@@ -145,6 +148,7 @@ class MachineSettings(Settings):
 
 class ScoringSettings(MachineSettings):
     report: bool
+    target_sensitivity: Sensitivity | None
     slices: PositiveInt | Literal["all"] | None
 
     def slice_count(self, trained_with: int) -> int | None:

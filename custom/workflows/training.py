@@ -1,17 +1,22 @@
-"""Run a configured trainer to the end, score the test split once, and publish the results."""
+"""Run a configured trainer to the end, calibrate, score the test split once, and publish the results."""
 
 import logging
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from custom.engines.predictor import FastPredictor
 from custom.engines.scorer import ScanScorer
 from custom.engines.target_trainer import TargetTrainer
 from custom.engines.three_level_trainer import ThreeLevelTrainer
+from custom.evaluation.evaluation_report import Scored, write_evaluation_report
+from custom.evaluation.plots import curves_figure, png, weights_figure
 from custom.evaluation.predictions import write_predictions
 from custom.files import csv_bytes, write_bytes, write_json
 from custom.handlers.checkpoints import BestModel, Resume
-from custom.networks.model_file import ModelFile
+from custom.networks.model_file import ModelFile, save_model
+from custom.workflows.calibrating import calibrated
 from custom.workflows.evaluation import measure, summary
 from custom.workflows.runs import Run
 from custom.workflows.training_data import TrainingData, write_split
@@ -37,7 +42,7 @@ def train(trainer: TargetTrainer, resume: Resume, best: BestModel, data: Trainin
             weights = zip(data.source.data, trainer.weights.values.tolist(), strict=True)
             rows = [(case.name, case.label, f"{weight:.6f}") for case, weight in weights]
             write_bytes(run.workspace / "source_weights.csv", csv_bytes([("path", "label", "weight"), *rows]))
-        metrics = _score_test_split(trainer, best, data, run.workspace)
+        metrics = _score_test_split(trainer, best, data, run)
         figures = {f"test/{name}": metrics[name] for name in metrics["intervals"]}
         run.tracker.log_metrics({**figures, "best_epoch": best.epoch}, trainer.state.epoch)
         run.tracker.client.log_dict(run.tracker.run_id, metrics, "metrics.json")
@@ -46,12 +51,27 @@ def train(trainer: TargetTrainer, resume: Resume, best: BestModel, data: Trainin
     return run.complete(work)
 
 
-def _score_test_split(trainer: TargetTrainer, best: BestModel, data: TrainingData, workspace: Path) -> dict[str, Any]:
+def _score_test_split(trainer: TargetTrainer, best: BestModel, data: TrainingData, run: Run) -> dict[str, Any]:
     network, cases = trainer.target.network, data.test.data
     ModelFile(best.path).load_into(network)
-    predictor = FastPredictor(network, best.card, data.test.cache, trainer.compute, explain=False)
-    predictions = ScanScorer(predictor, data.test.scans).predict()
-    write_predictions(workspace / "predictions.csv", predictions, best.card.classes, data.root)
-    metrics = measure(cases, predictions, best.card)
-    write_json(workspace / "metrics.json", metrics)
+    card = calibrated(network, best.card, data, trainer.compute, run.settings.model_dump()["target_sensitivity"])
+    save_model(best.path, network, card)
+    predictor = FastPredictor(network, card, data.test.cache, trainer.compute, explain=True)
+    rows = ScanScorer(predictor, data.test.scans).predict()
+    write_predictions(run.workspace / "predictions.csv", rows, card.classes, data.root)
+    patients = np.unique([case.patient for case in cases], return_inverse=True)[1]
+    scored = Scored(cases, rows, data.test.labels.tolist(), patients)
+    metrics = measure(scored, card, len(cases)) | {
+        "patients_seen_in_training": data.test_patients_among(network.encoder.seen)
+    }
+    write_json(run.workspace / "metrics.json", metrics)
+
+    training = {"curves": png(curves_figure(run.tracker.history(), best.epoch)), "best_epoch": best.epoch}
+    training["converged"] = trainer.state.epoch < trainer.state.max_epochs
+    if isinstance(trainer, ThreeLevelTrainer) and data.source is not None:
+        training["lowest_weights"] = png(weights_figure(data.source, trainer.weights.values.cpu().numpy(), ["Lowest"]))
+    evidence, page = {row.scan.identity(): row.evidence for row in rows}, run.workspace / "report.html"
+    write_evaluation_report(
+        page, scored, metrics, data.audit, rows, lambda scan: evidence[scan.identity()], card, data.root, training
+    )
     return metrics

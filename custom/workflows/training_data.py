@@ -5,22 +5,24 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
 from custom.data.batches import CachedCases
 from custom.data.cache import ScanCache
-from custom.data.labels import Case, LabelledSet, read_labelled_set
-from custom.data.marks import remembered
+from custom.data.labels import MAX_CLASSES, Case, LabelledSet, read_labelled_set
+from custom.data.marks import recognised, remembered
 from custom.data.patients import patient_numbers
 from custom.data.preprocessing import ScanPreprocessing
 from custom.data.scan import Failed
-from custom.data.splits import SPLITS, split_by_patient
+from custom.data.splits import SPLITS, split_by_patient, train_on_straddling_duplicates, with_calibration_part
 from custom.errors import InputError
 from custom.files import csv_bytes, digest, write_bytes
+from custom.networks.model_file import require_normal_class
 from custom.workflows.folders import TrainingFolders
-from custom.workflows.preparation import refuse_unreadable, usable_cases
+from custom.workflows.preparation import audited, refuse_unreadable, report_left_out, require_classes, usable_cases
 from custom.workflows.settings import TrainingSettings
 
 logger = logging.getLogger(__name__)
-MAX_CLASSES = 50
 
 
 class FoundData:
@@ -47,43 +49,64 @@ class FoundData:
 
 
 class TrainingData:
-    """`train`, `validation`, `test` and `source`, read from the cache. Each case's patient becomes a number."""
+    """`train`, `validation`, `calibration`, `test` and `source`, read from the cache. Patients become numbers."""
 
     def __init__(
         self, found: FoundData, cache_dir: Path, preprocessing: ScanPreprocessing, settings: TrainingSettings
     ) -> None:
+        require_normal_class(found.normal_class, settings.target_sensitivity)
         cache = ScanCache(cache_dir, preprocessing, expect=found.takes)
-        self.root, self.cases = found.target.root, found.target.cases
-        split_by_patient(self.cases, patient_numbers(self.cases), settings.split, settings.seed)  # fail before decoding
-        self.cases, entries = usable_cases(self.cases, found.classes, cache, "The target set")
+        source_cache = ScanCache(cache_dir, preprocessing)  # outside images need not look like chests
+        self.root, cases = found.target.root, found.target.cases
+        split_by_patient(cases, patient_numbers(cases), settings.split, settings.seed)  # fail before decoding
+        self.cases, entries = usable_cases(cases, found.classes, cache, "The target set")
+        outside = found.source.cases if found.source else []
+        examples, source_entries = usable_cases(outside, found.source_classes, source_cache, "The source set")
+        _refuse_patients_as_classes(examples)
+        self.audit = audited(self.cases, cache, examples, source_cache)
+
         contents = [entry.content for entry in entries]
-        patients = patient_numbers(self.cases, contents)
+        splits = self._split(contents, settings)
+        self.train, self.validation, self.test, reserved = (
+            CachedCases([case for case in self.cases if case.split == split], found.classes, cache)
+            for split in (*SPLITS, "calibration")
+        )
+        self.calibration = reserved if len(reserved) else None
+        self.counts = {f"{split}_scans": count for split, count in Counter(splits).items()}
+        self.counts["patients"] = len({case.patient for case in self.cases})
+        logger.info(
+            "%d patients; %d training, %d validation, %d calibration and %d test scans; classes: %s.",
+            *(self.counts["patients"], *map(len, (self.train, self.validation, reserved, self.test))),
+            ", ".join(found.classes),
+        )
+
+        kept = [
+            row for row, copies in enumerate(self.audit.copied_from) if {splits[one] for one in copies} <= {"train"}
+        ]
+        leaks = [examples[row].name for row in sorted({*range(len(examples))} - {*kept})]
+        report_left_out([f"{name}: it duplicates a held-out scan" for name in leaks], "The source set")
+        examples, source_entries = [examples[row] for row in kept], [source_entries[row] for row in kept]
+        require_classes(examples, found.source_classes)
+        self.source = CachedCases(examples, found.source_classes, source_cache) if found.source else None
+        self.counts |= {"source_examples": len(examples)} if examples else {}
+        self.learned = [entry for entry, split in zip(entries, splits, strict=True) if split != "test"] + source_entries
+        contents += [entry.content for entry in source_entries]
+        self.fingerprint = digest(contents, splits, [case.label for case in (*self.cases, *examples)])
+
+    def _split(self, contents: list[str], settings: TrainingSettings) -> list[str]:
+        patients = patient_numbers(self.cases, contents, self.audit.pairs)
+        train_on_straddling_duplicates(self.cases, patient_numbers(self.cases, contents), patients)
         splits = split_by_patient(self.cases, patients, settings.split, settings.seed)
+        splits = with_calibration_part(self.cases, patients, splits, settings.calibration_share, settings.seed)
         for case, patient, split in zip(self.cases, patients, splits, strict=True):
             case.patient, case.split = f"patient-{patient:04d}", split
-        self.learned = [entry for entry, split in zip(entries, splits, strict=True) if split != "test"]
-        self.train, self.validation, self.test = (
-            CachedCases([case for case in self.cases if case.split == split], found.classes, cache) for split in SPLITS
-        )
-        self.counts = {f"{split}_scans": count for split, count in Counter(splits).items()}
-        self.counts["patients"] = len(set(patients))
-        logger.info(
-            "%d patients; %d training, %d validation and %d test scans; classes: %s.",
-            *(self.counts["patients"], len(self.train), len(self.validation), len(self.test), ", ".join(found.classes)),
-        )
-        self.fingerprint = digest(contents, [(case.label, case.split) for case in self.cases])
+        return splits
 
-        self.source: CachedCases | None = None
-        if found.source is not None:
-            cache = ScanCache(cache_dir, preprocessing)  # outside images need not look like chests
-            examples, entries = usable_cases(found.source.cases, found.source.classes, cache, "The source set")
-            self.learned += entries
-            _refuse_patients_as_classes(examples)
-            self.source = CachedCases(examples, found.source.classes, cache)
-            self.counts["source_examples"] = len(examples)
-            self.fingerprint = digest(
-                self.fingerprint, [entry.content for entry in entries], self.source.labels.tolist()
-            )
+    def test_patients_among(self, seen: str) -> int:
+        """A starting encoder may have learned from some."""
+        patients = np.unique([case.patient for case in self.test.data], return_inverse=True)[1]
+        marks = [np.array(self.test.cache(scan).marks, np.int64) for scan in self.test.scans]
+        return len(set(patients[recognised(seen, marks, patients.tolist())]))
 
     def seen(self, earlier: str) -> str:
         return remembered(earlier, (entry.marks for entry in self.learned))

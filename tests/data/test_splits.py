@@ -7,7 +7,7 @@ import pytest
 from custom.data.labels import Case
 from custom.data.patients import patient_numbers
 from custom.data.scan import Scan
-from custom.data.splits import split_by_patient
+from custom.data.splits import split_by_patient, with_calibration_part
 from custom.errors import InputError
 
 SHARES = (0.7, 0.15, 0.15)
@@ -65,3 +65,12 @@ def test_identical_pixels_link_patients_but_a_placeholder_tag_does_not():
 def test_a_patient_number_is_the_same_however_a_spreadsheet_writes_it():
     names = ["1700", "1700.0", "1.700E+03", "01700", "1,700", "170", "12345678901234567890", "12345678901234567891"]
     assert patient_numbers([case("a", name) for name in names]) == [1, 1, 1, 1, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(("sizes", "reserved"), [((30, 30), 0), ((45, 45), 20), ((300, 100), 60), ((200, 5), 0)])
+def test_calibration_takes_whole_training_patients_and_only_where_they_can_be_spared(sizes, reserved):
+    cases = [case(label, f"{label}{n}") for label, size in zip("ab", sizes, strict=True) for n in range(size)] * 2
+    patients, before = patient_numbers(cases), split(cases)
+    after = with_calibration_part(cases, patients, before, 0.15, seed=0)
+    moves = Counter((old, new) for _, old, new in {*zip(patients, before, after, strict=True)} if old != new)
+    assert moves == +Counter({("train", "calibration"): reserved}) and after[: sum(sizes)] == after[sum(sizes) :]

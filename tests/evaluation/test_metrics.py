@@ -50,3 +50,12 @@ def test_draws_are_averaged_and_never_ensembled_and_ties_count_half():
     assert found["auc"] == pytest.approx(np.mean([sklearn.roc_auc_score(np.eye(3)[truth], draw) for draw in draws]))
     confusions = [sklearn.confusion_matrix(truth, draw.argmax(axis=1)) for draw in draws]
     assert found["confusion"] == np.mean(confusions, axis=0).tolist()
+
+
+def test_rates_of_a_known_table():
+    truth, answers = np.repeat([0, 0, 1, 1], [8, 2, 3, 7]), np.repeat([0, 1, 0, 1], [8, 2, 3, 7])
+    found = full_metrics(truth, np.eye(3)[answers], np.arange(20), "abc")["per_class"]
+    rates = [found["a"][name] for name in ("sensitivity", "specificity", "ppv", "npv")]
+    assert rates == pytest.approx([8 / 10, 7 / 10, 8 / 11, 7 / 9])
+    assert found["a"]["intervals"]["npv"][0] < 7 / 9 < found["a"]["intervals"]["npv"][1]
+    assert (found["c"]["sensitivity"], found["c"]["ppv"], found["c"]["specificity"]) == (None, None, 1)

@@ -40,7 +40,9 @@ def test_a_run_leaves_metrics_a_report_and_a_model_that_inference_uses(phantom_s
 
     run_config("inference", dataset_dir=data, checkpoint=tmp_path / "run/model.pt", output_dir=tmp_path / "out")
     rows = read_rows(tmp_path / "out/predictions.csv")
-    expected = (engine.tuner.head.sharpness * engine.tuner.logits(range(18), range(18))).softmax(dim=1)
+    expected = (
+        ModelFile(tmp_path / "run/model.pt").card.calibration["sharpness"] * engine.tuner.logits(range(18), range(18))
+    ).softmax(dim=1)
     assert [float(row["p_normal"]) for row in rows] == pytest.approx(expected[:, 1].tolist(), abs=1e-3)
 
 

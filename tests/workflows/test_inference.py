@@ -26,7 +26,7 @@ def export(phantom_sets, tmp_path):
 
 
 @pytest.fixture
-def infer(tiny_run, export, tmp_path, monkeypatch):
+def infer(trusting_model, export, tmp_path, monkeypatch):
     """Runs inference into one output folder; returns its rows and the names of the scans that it decoded."""
     decoded, original = [], ScanPreprocessing.__call__
 
@@ -36,7 +36,7 @@ def infer(tiny_run, export, tmp_path, monkeypatch):
 
     def run(**flags):
         decoded.clear()
-        defaults = {"dataset_dir": export, "checkpoint": tiny_run / "model.pt", "output_dir": tmp_path / "out"}
+        defaults = {"dataset_dir": export, "checkpoint": trusting_model, "output_dir": tmp_path / "out"}
         run_config("inference", **{**defaults, **flags})
         return read_rows(tmp_path / "out/predictions.csv"), sorted(decoded)
 
@@ -131,10 +131,10 @@ def test_nothing_to_report_and_a_training_folder_as_output_are_errors(infer, tin
         infer(output_dir=tiny_run)
 
 
-def test_a_killed_run_and_a_rerun_give_the_rows_of_an_unbroken_one(infer, export, tiny_run, tmp_path):
+def test_a_killed_run_and_a_rerun_give_the_rows_of_an_unbroken_one(infer, export, trusting_model, tmp_path):
     for number in range(150):
         shutil.copy(export / f"covid-0-0{(1, 3, 5)[number % 3]}.nii.gz", export / f"copy {number}.nii.gz")
-    flags = {"dataset_dir": export, "checkpoint": tiny_run / "model.pt", "output_dir": tmp_path / "broken"}
+    flags = {"dataset_dir": export, "checkpoint": trusting_model, "output_dir": tmp_path / "broken"}
     table = tmp_path / "broken/predictions.csv"
     with subprocess.Popen(command("inference", **flags), cwd=BUNDLE) as process:
         while process.poll() is None and not (table.exists() and len(read_rows(table)) >= 10):

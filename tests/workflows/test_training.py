@@ -36,7 +36,8 @@ def test_evaluation_and_inference_repeat_the_test_predictions_with_no_flag_from_
         done = run_command(config, **flags, output_dir=tmp_path / config)
         assert done.returncode == 0, done.stderr
         rows = {row["path"]: row for row in read_rows(tmp_path / config / "predictions.csv")}
-        assert len(rows) == 18 and {row["status"] for row in rows.values()} == {"ok"}
+        assert len(rows) == 18 and {row["status"] for row in rows.values()} == {"review"}
+        assert all(row["reason"].startswith("too few patients were held out") for row in rows.values())
         for tested in read_rows(tiny_run / "predictions.csv"):
             assert float(rows[tested["path"]]["p_covid"]) == pytest.approx(float(tested["p_covid"]), abs=0.02)
     right = [row["prediction"] == row["path"].split("/")[0] for row in read_rows(tmp_path / "evaluate/predictions.csv")]

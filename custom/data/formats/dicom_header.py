@@ -23,7 +23,7 @@ SERIES_TAGS = [
         *("SOPClassUID", "Modality", "ImageType", "Manufacturer", "PatientID", "PatientName", "StudyInstanceUID"),
         *("SeriesInstanceUID", "SeriesNumber", "SeriesDescription", "ImageOrientationPatient", "PixelSpacing"),
         *("Rows", "Columns", "BitsAllocated", "SamplesPerPixel", "NumberOfFrames", "PixelRepresentation"),
-        *("RescaleIntercept", "RescaleType"),
+        *("RescaleIntercept", "RescaleType", "ManufacturerModelName", "ConvolutionKernel"),
     )
 ]
 SLICE_TAGS = [Tag(keyword) for keyword in ("ImagePositionPatient", "InstanceNumber", "AcquisitionNumber")]
@@ -45,6 +45,7 @@ class Series(NamedTuple):
     orientation: tuple[float, ...] | None
     spacing: tuple[float, ...] | None
     slice_bytes: int
+    scanner: str
     phantom: bool
     offset_unknown: bool
     unsuitable: str
@@ -128,6 +129,9 @@ def _series(header: Dataset, frame: int) -> Series:
         orientation=orientation,
         spacing=_numbers(frame_value(header, frame, "PixelMeasuresSequence", "PixelSpacing"), 2),
         slice_bytes=rows * columns * int(header.get("BitsAllocated") or 0) // 8,
+        scanner=" ".join(
+            str(header.get(name)) for name in ("Manufacturer", "ManufacturerModelName", "ConvolutionKernel")
+        ),
         phantom=header.get("Manufacturer") == PHANTOM_MARK,
         offset_unknown=intercept is None and header.get("PixelRepresentation") == 0,
         unsuitable=_why_unsuitable(header, frame, orientation),

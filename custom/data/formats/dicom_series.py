@@ -183,5 +183,6 @@ def _described(frames: list[Frame]) -> dict:
         "series_uid": series.series_uid,
         "description": series.description,
         "patient_key": series.patient_key,
+        "scanner": series.scanner,
         "phantom": series.phantom,
     }

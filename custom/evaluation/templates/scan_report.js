@@ -35,7 +35,7 @@ function sortBy(heading) {
 
 function turn(pages) {
   show(start + pages * PAGE_SIZE);
-  scrollTo(0, 0);
+  document.querySelector("dl").scrollIntoView();
 }
 
 for (const button of document.querySelectorAll("th button")) button.onclick = () => sortBy(button.parentElement);

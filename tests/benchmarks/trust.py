@@ -1,0 +1,77 @@
+"""Calibration and review on cc-ccii-128, out of fold by patient, and what those models say of other sites.
+
+python -m tests.benchmarks.trust OUTPUT_DIR
+"""
+
+from pathlib import Path
+
+import fire
+import numpy as np
+
+from custom.data.labels import read_labelled_set
+from custom.data.patients import patient_numbers
+from custom.data.preprocessing import ScanPreprocessing
+from custom.data.splits import patient_folds
+from custom.evaluation.audit import Audit, examine
+from custom.evaluation.calibration import UNFAMILIAR, UNSURE
+from custom.evaluation.metrics import headline_metrics
+from custom.files import csv_bytes, write_bytes
+from custom.networks.model_file import ModelFile
+from tests.support import REAL_CT, read_rows, run_config, workflow
+
+FOLDS = 5
+
+
+def train_folds(output):
+    labelled, preprocessing = read_labelled_set(REAL_CT / "cc-ccii-128"), ScanPreprocessing(128, 12, (-1350, 150))
+    cases, audit = labelled.cases, Audit([examine(case, preprocessing(case.scan)) for case in labelled.cases])
+    patients = np.array(patient_numbers(cases, duplicates=audit.pairs))
+    labels = np.array([labelled.classes.index(case.label) for case in cases])
+    folds = patient_folds(labels, patients, patients > 0, FOLDS, seed=0)
+    for fold in range(FOLDS):
+        splits = np.where(folds == fold, "test", "train")
+        rows = [(case.scan.path, case.label, *rest) for case, *rest in zip(cases, patients, splits, strict=True)]
+        write_bytes(output / f"lists/{fold}.csv", csv_bytes([("path", "label", "patient", "split"), *rows]))
+        if not (output / f"fold{fold}/model.pt").exists():
+            flags = {"dataset_dir": output / f"lists/{fold}.csv", "cache_dir": output / "cache"}
+            run_config("train", preset="small", **flags, output_dir=output / f"fold{fold}")
+    return labelled.classes
+
+
+def at_home(output, classes):
+    rows = [row for fold in range(FOLDS) for row in read_rows(output / f"fold{fold}/predictions.csv")]
+    truth = np.array([classes.index(Path(row["path"]).parts[-3]) for row in rows])
+    probabilities = np.array([[float(row[f"p_{name}"]) for name in classes] for row in rows])
+    print({name: round(value, 3) for name, value in headline_metrics(truth, probabilities).items()})
+    wrong, ok = probabilities.argmax(axis=1) != truth, np.array([row["status"] == "ok" for row in rows])
+    unsure, unfamiliar = (np.array([reason in row["reason"] for row in rows]) for reason in (UNSURE, UNFAMILIAR))
+    print(f"unsure {unsure.mean():.3f}, unfamiliar {unfamiliar.mean():.3f}, either {(unsure | unfamiliar).mean():.3f}")
+    print(f"review {1 - ok.mean():.3f}; wrong: {wrong.sum()} of {len(rows)}, and {wrong[ok].sum()} of {ok.sum()} ok")
+
+
+def elsewhere(output, fold):
+    """The chest check would stop a single slice before it reached a model of volumes, so covid-ct goes past it."""
+    model, scored = output / f"fold{fold}/model.pt", output / f"hospital{fold}"
+    run_config("inference", dataset_dir=REAL_CT / "hospital", checkpoint=model, output_dir=scored, report=False)
+    for row in read_rows(scored / "predictions.csv"):
+        if row["prediction"]:
+            chances = " ".join(f"{name} {float(row[f'p_{name}']):.2f}" for name in ModelFile(model).card.classes)
+            print(f"  {row['path'][:18]:18} {chances}  {row['status']:6} {row['reason'][:45]}")
+    job = workflow("inference", dataset_dir=REAL_CT / "hospital", checkpoint=model, output_dir=scored, report=False)
+    job.initialize()
+    predictor = job.parser.get_parsed_content("predictor")
+    predictor.prepare = job.parser.get_parsed_content("preprocessing")
+    rows = [predictor(case.scan) for case in read_labelled_set(REAL_CT / "covid-ct").cases]
+    print(f"  covid-ct slices found unfamiliar: {np.mean([UNFAMILIAR in row.reason for row in rows]):.3f}", flush=True)
+
+
+def main(output_dir):
+    output = Path(output_dir).resolve()
+    at_home(output, train_folds(output))
+    for fold in range(FOLDS):
+        print(f"The model of fold {fold}:")
+        elsewhere(output, fold)
+
+
+if __name__ == "__main__":
+    fire.Fire(main)
