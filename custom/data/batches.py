@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from custom.data.cache import ScanCache
 from custom.data.labels import Case
+from custom.data.marks import recognised
 from custom.data.scan import Scan
 
 SAMPLE_SLICES = 256
@@ -58,6 +59,15 @@ class CachedCases(Dataset):
         """Loss weights that give each class the same total and average 1 over the set."""
         counts = self.labels.bincount()
         return len(self) / (len(counts) * counts)
+
+    def patients(self) -> np.ndarray:
+        """A number for each case's `patient`."""
+        return np.unique([case.patient for case in self.data], return_inverse=True)[1]
+
+    def among(self, seen: str) -> np.ndarray:
+        """For each case, whether a model with these marks has learned from its patient."""
+        marks = [np.array(self.cache(scan).marks, np.int64) for scan in self.scans]
+        return recognised(seen, marks, self.patients().tolist())
 
     def batch(self, rows: Sequence[int]) -> Batch:
         scans = [self.cache(self.data[row].scan).pixels for row in rows]

@@ -25,6 +25,9 @@ class SliceEncoder(nn.Module):
         frozen_stages: how many stages, from the input, keep their starting weights. A ResNet has five.
         batch_norm: in training, "batch" normalises by the slices at hand, which high learning rates need;
             "frozen" keeps the stored statistics, which gives a steadier hypergradient.
+
+    Attributes:
+        seen, seen_with_labels: the marks of the slices that the starting weights have learned from.
     """
 
     def __init__(
@@ -40,6 +43,7 @@ class SliceEncoder(nn.Module):
         if start is not None and (saved := start.card.network["backbone"]).split(".")[0] != backbone.split(".")[0]:
             raise InputError(f"{weights} holds a {saved}, not a {backbone}. Set the backbone to {saved}.")
         self.name, self.seen = backbone, start.card.seen if start else ""
+        self.seen_with_labels = self.seen if start and start.card.classes else ""
         self.backbone = _create(backbone, False, None) if start else _create(backbone, pretrained, weights)
         if start is not None:
             self.load_state_dict(start.encoder_state())

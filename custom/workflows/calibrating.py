@@ -21,26 +21,13 @@ logger = logging.getLogger(__name__)
 def calibrated(
     network: ScanClassifier, card: ModelCard, data: TrainingData, compute: Compute, target_sensitivity: float | None
 ) -> ModelCard:
-    calibration = Calibration()
-    if data.calibration is not None:
-        encoder, reserved = FastEncoder(network.encoder, compute.bfloat16), data.calibration
-
-        @torch.no_grad()
-        def outputs(cases: CachedCases, rows: list[int]) -> tuple[np.ndarray, np.ndarray]:
-            logits, means = [], []
-            for batch in (cases.batch([row]).to(compute.device) for row in rows):
-                features = encoder.features(batch.slices, compute.chunk_size)
-                logits.append(network.head(features, batch.lengths)[0])
-                means.append(features.mean(dim=0))
-            return torch.stack(logits).cpu().numpy(), torch.stack(means).cpu().numpy()
-
+    calibration, reserved = Calibration(), data.calibration
+    if reserved is not None and len(rows := np.flatnonzero(~reserved.among(network.encoder.seen_with_labels))):
         sample = np.random.default_rng(0).permutation(len(data.train))[:MOST_SCANS]
-        typical = TypicalFeatures.fit(outputs(data.train, sample.tolist())[1])
-        logits, means = outputs(reserved, list(range(len(reserved))))
-        patients = np.unique([case.patient for case in reserved.data], return_inverse=True)[1]
-        calibration = Calibration.fit(
-            logits, typical.distances(means), reserved.labels.numpy(), patients, typical, card
-        )
+        typical = TypicalFeatures.fit(_outputs(network, data.train, sample, compute)[1])
+        logits, features = _outputs(network, reserved, rows, compute)
+        truth, patients = reserved.labels.numpy()[rows], reserved.patients()[rows]
+        calibration = Calibration.fit(logits, typical.distances(features), truth, patients, typical, card)
     return with_calibration(card, replace(calibration, target_sensitivity=target_sensitivity))
 
 
@@ -48,3 +35,16 @@ def with_calibration(card: ModelCard, calibration: Calibration) -> ModelCard:
     if not calibration.typical:
         logger.warning("This model will give every scan `review`: %s.", *calibration.doubts(0, 0, False))
     return replace(card, calibration=asdict(calibration))
+
+
+@torch.no_grad()
+def _outputs(
+    network: ScanClassifier, cases: CachedCases, rows: np.ndarray, compute: Compute
+) -> tuple[np.ndarray, np.ndarray]:
+    """Logits [N, classes] and mean slice features [N, D], through the encoder that scoring uses."""
+    encoder, logits, means = FastEncoder(network.encoder, compute.bfloat16), [], []
+    for batch in (cases.batch([row]).to(compute.device) for row in rows.tolist()):
+        features = encoder.features(batch.slices, compute.chunk_size)
+        logits.append(network.head(features, batch.lengths)[0])
+        means.append(features.mean(dim=0))
+    return torch.stack(logits).cpu().numpy(), torch.stack(means).cpu().numpy()

@@ -49,8 +49,7 @@ class EvaluationJob(ScoringJob):
         audit = Audit([examine(case, self.cache(case.scan)) for case in cases])
         patients = np.array(patient_numbers(cases, duplicates=audit.pairs))
         scored = Scored(cases, [row for row in predictions if row.label], class_indices(cases, self.card), patients)
-        seen = len(set(patients[recognised(self.card.seen, marks, patients.tolist())]))
-        metrics = measure(scored, self.card, len(predictions)) | {"patients_seen_in_training": seen}
+        metrics = measure(scored, self.card, len(predictions), recognised(self.card.seen, marks, patients.tolist()))
         write_json(self.output / "metrics.json", metrics)
         if self.report:
             page, evidence_of = self.output / "report.html", self.journal.evidence
@@ -65,14 +64,15 @@ def class_indices(cases: Sequence[Case], card: ModelCard) -> list[int]:
     return [index_of[plain_form(case.label)] for case in cases]
 
 
-def measure(scored: Scored, card: ModelCard, total: int) -> dict[str, Any]:
-    """Metrics over every case that got a prediction, `review` included, out of `total`."""
+def measure(scored: Scored, card: ModelCard, total: int, seen: np.ndarray) -> dict[str, Any]:
+    """Over every case that got a prediction, `review` included, out of `total`. `seen` marks those trained on."""
     truth, probabilities, patients = np.array(scored.truth), scored.probabilities(), scored.patients
     people = grouped(range(len(truth)), lambda row: (patients[row], truth[row]))
     firsts, means = [rows[0] for rows in people], np.array([probabilities[rows].mean(axis=0) for rows in people])
     return full_metrics(truth, probabilities, patients, card.classes) | {
         "by_patient": full_metrics(truth[firsts], means, patients[firsts], card.classes),
         "review": _review_figures(reconcile(scored.rows), [card.classes[label] for label in truth], card),
+        "patients_seen_in_training": len(set(patients[seen])),
         "unscored": total - len(truth),
         "phantom": card.phantom,
     }

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from custom.data.marks import remembered
+from custom.data.marks import recognised, remembered
 from custom.engines.episode_tuner import EpisodeTuner
 from custom.evaluation.calibration import Calibration
 from custom.evaluation.familiarity import TypicalFeatures
@@ -26,7 +26,9 @@ def save_with_predictions(
     found, rows, seen = data.found, np.flatnonzero(data.folds >= 0), remembered(data.seen, data.marks)
     shape, preprocessing = tuner.network.settings, data.preprocessing.settings()
     card = ModelCard(found.classes, found.normal_class, found.takes, found.phantom, shape, preprocessing, seen)
-    calibration = Calibration.fit(logits[rows], distances[rows], data.labels[rows], data.patients[rows], typical, card)
+    new = (data.folds >= 0) & ~recognised(tuner.network.encoder.seen_with_labels, data.marks, data.patients.tolist())
+    held_out = logits[new], distances[new], data.labels[new], data.patients[new]
+    calibration = Calibration.fit(*held_out, typical, card) if new.any() else Calibration()
     save_model(folder / "model.pt", tuner.network, with_calibration(card, calibration))
     scans, cache = data.cases.scans, data.cases.cache
     predictions = [judge(scans[row], cache(scans[row]), logits[row], distances[row], card, calibration) for row in rows]

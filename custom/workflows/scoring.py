@@ -42,7 +42,7 @@ class ScoringJob:
             raise InputError("Give --dataset_dir, the folder of scans to score.")
         self.output, self.card, self.report = as_path("output_dir", output_dir), card, report
         location = input_path("dataset_dir", dataset_dir, self.output)
-        if (self.output / "split.csv").exists():
+        if (self.output / "settings.json").exists():
             raise InputError(f"{self.output} holds the results of a training run. Choose another --output_dir.")
         self.lock = claim(self.output)
         self.preprocessing = preprocessing

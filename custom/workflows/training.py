@@ -4,8 +4,6 @@ import logging
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from custom.engines.predictor import FastPredictor
 from custom.engines.scorer import ScanScorer
 from custom.engines.target_trainer import TargetTrainer
@@ -59,11 +57,8 @@ def _score_test_split(trainer: TargetTrainer, best: BestModel, data: TrainingDat
     predictor = FastPredictor(network, card, data.test.cache, trainer.compute, explain=True)
     rows = ScanScorer(predictor, data.test.scans).predict()
     write_predictions(run.workspace / "predictions.csv", rows, card.classes, data.root)
-    patients = np.unique([case.patient for case in cases], return_inverse=True)[1]
-    scored = Scored(cases, rows, data.test.labels.tolist(), patients)
-    metrics = measure(scored, card, len(cases)) | {
-        "patients_seen_in_training": data.test_patients_among(network.encoder.seen)
-    }
+    scored = Scored(cases, rows, data.test.labels.tolist(), data.test.patients())
+    metrics = measure(scored, card, len(cases), seen=data.test.among(network.encoder.seen))
     write_json(run.workspace / "metrics.json", metrics)
 
     training = {"curves": png(curves_figure(run.tracker.history(), best.epoch)), "best_epoch": best.epoch}

@@ -5,12 +5,10 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
 from custom.data.batches import CachedCases
 from custom.data.cache import ScanCache
 from custom.data.labels import MAX_CLASSES, Case, LabelledSet, read_labelled_set
-from custom.data.marks import recognised, remembered
+from custom.data.marks import remembered
 from custom.data.patients import patient_numbers
 from custom.data.preprocessing import ScanPreprocessing
 from custom.data.scan import Failed
@@ -101,12 +99,6 @@ class TrainingData:
         for case, patient, split in zip(self.cases, patients, splits, strict=True):
             case.patient, case.split = f"patient-{patient:04d}", split
         return splits
-
-    def test_patients_among(self, seen: str) -> int:
-        """A starting encoder may have learned from some."""
-        patients = np.unique([case.patient for case in self.test.data], return_inverse=True)[1]
-        marks = [np.array(self.test.cache(scan).marks, np.int64) for scan in self.test.scans]
-        return len(set(patients[recognised(seen, marks, patients.tolist())]))
 
     def seen(self, earlier: str) -> str:
         return remembered(earlier, (entry.marks for entry in self.learned))

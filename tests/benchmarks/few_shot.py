@@ -23,7 +23,7 @@ COVID_CT = REAL_CT / "covid-ct"
 ROWS = [("imagenet", "frozen"), ("moco", "frozen"), ("imagenet", "prototypical"), ("moco", "prototypical")]
 ROWS += [("imagenet", "supervised")]
 RUNS = [f"{start}-{method}-{protocol}" for protocol in ("paper", "strict") for start, method in ROWS]
-RUNS += ["imagenet-linear-paper", "moco-prototypical-paper-medseg"]
+RUNS += ["imagenet-linear-paper", "moco-prototypical-paper-192px", "moco-prototypical-paper-medseg"]
 
 
 def covid_ct():
@@ -58,10 +58,14 @@ def moco_encoder(output):
 
 def cross_validate(output, name):
     """Also scores the patients of covid-ct's official test split apart: no setting was chosen on them."""
-    start, method, protocol, *medseg = name.split("-")
+    start, method, protocol, *extra = name.split("-")
     flags = {"preset": "small", "method": method, "protocol": protocol, "cache_dir": output / "cache"}
-    flags |= {"dataset_dir": with_medseg(output / "medseg") if medseg else COVID_CT, "output_dir": output / name}
+    flags |= {
+        "dataset_dir": with_medseg(output / "medseg") if "medseg" in extra else COVID_CT,
+        "output_dir": output / name,
+    }
     flags |= {"encoder": moco_encoder(output)} if start == "moco" else {}
+    flags |= {"image_size": 192} if "192px" in extra else {}
     parser = run_config("fewshot", **flags, **({"shots": [1, 5], "draws": 10} if protocol == "strict" else {}))
     engine, data = parser.get_parsed_content("train#trainer"), parser.get_parsed_content("data")
     official = {str(row["path"]) for row in covid_ct() if row["split"] == "test"}

@@ -35,10 +35,14 @@ def probe_features(paths):
     return np.stack(features)
 
 
+def linear_probe():
+    return make_pipeline(StandardScaler(), LogisticRegression(C=0.05, max_iter=1000))
+
+
 def probe_f1(features, rows, fitted_on):
     labels, splits = (np.array([row[column] for row in rows]) for column in ("label", "split"))
     fit, test = np.isin(splits, fitted_on), splits == "test"
-    probe = make_pipeline(StandardScaler(), LogisticRegression(C=0.05, max_iter=1000)).fit(features[fit], labels[fit])
+    probe = linear_probe().fit(features[fit], labels[fit])
     return f1_score(labels[test], probe.predict(features[test]), average="macro")
 
 

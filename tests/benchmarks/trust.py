@@ -7,6 +7,8 @@ from pathlib import Path
 
 import fire
 import numpy as np
+from sklearn.metrics import f1_score
+from sklearn.model_selection import LeaveOneGroupOut, cross_val_predict
 
 from custom.data.labels import read_labelled_set
 from custom.data.patients import patient_numbers
@@ -17,6 +19,7 @@ from custom.evaluation.calibration import UNFAMILIAR, UNSURE
 from custom.evaluation.metrics import headline_metrics
 from custom.files import csv_bytes, write_bytes
 from custom.networks.model_file import ModelFile
+from tests.benchmarks.small_preset import linear_probe, probe_features
 from tests.support import REAL_CT, read_rows, run_config, workflow
 
 FOLDS = 5
@@ -39,10 +42,13 @@ def train_folds(output):
 
 
 def at_home(output, classes):
-    rows = [row for fold in range(FOLDS) for row in read_rows(output / f"fold{fold}/predictions.csv")]
+    rows = [row | {"fold": fold} for fold in range(FOLDS) for row in read_rows(output / f"fold{fold}/predictions.csv")]
     truth = np.array([classes.index(Path(row["path"]).parts[-3]) for row in rows])
     probabilities = np.array([[float(row[f"p_{name}"]) for name in classes] for row in rows])
     print({name: round(value, 3) for name, value in headline_metrics(truth, probabilities).items()})
+    features, fold_of = probe_features(row["path"] for row in rows), np.array([row["fold"] for row in rows])
+    answers = cross_val_predict(linear_probe(), features, truth, groups=fold_of, cv=LeaveOneGroupOut())
+    print(f"the linear probe, on all the training folds: macro-F1 {f1_score(truth, answers, average='macro'):.3f}")
     wrong, ok = probabilities.argmax(axis=1) != truth, np.array([row["status"] == "ok" for row in rows])
     unsure, unfamiliar = (np.array([reason in row["reason"] for row in rows]) for reason in (UNSURE, UNFAMILIAR))
     print(f"unsure {unsure.mean():.3f}, unfamiliar {unfamiliar.mean():.3f}, either {(unsure | unfamiliar).mean():.3f}")

@@ -87,14 +87,25 @@ def test_evaluation_states_who_was_trained_on_even_under_other_names(folder, tmp
     assert "was trained on 1 of these" in (tmp_path / "out/report.html").read_text()
 
 
-def test_adapt_discards_the_calibration_and_refits_it_only_with_enough_patients(folder, phantom_sets, tmp_path):
-    found = []
-    for name, dataset in {"few": phantom_sets["dataset_dir"], "many": folder / "data"}.items():
-        flags = {"checkpoint": folder / "run/model.pt", "episodes": 1, "folds": 2, "device": "cpu"}
-        run_config("adapt", **flags, dataset_dir=dataset, output_dir=tmp_path / name)
-        calibration = ModelFile(tmp_path / name / "model.pt").card.calibration
-        found.append((calibration["patients"], bool(calibration["typical"])))
-    assert found == [(18, False), (90, True)]
+def test_adapt_calibrates_afresh_on_patients_that_are_new_to_the_model(folder, tiny_run, phantom_sets, tmp_path):
+    few, many, model = phantom_sets["dataset_dir"], folder / "data", folder / "run/model.pt"
+    tested = sum(row["split"] == "test" for row in read_rows(folder / "run/split.csv"))
+    for checkpoint, dataset, patients in [(model, few, 18), (tiny_run / "model.pt", many, 90), (model, many, tested)]:
+        flags = {"checkpoint": checkpoint, "episodes": 1, "folds": 2, "device": "cpu", "cache_dir": folder / "cache"}
+        run_config("adapt", **flags, dataset_dir=dataset, output_dir=tmp_path / str(patients))
+        calibration = ModelFile(tmp_path / str(patients) / "model.pt").card.calibration
+        assert (calibration["patients"], bool(calibration["typical"])) == (patients, patients >= 20)
+
+
+def test_training_again_from_a_model_does_not_calibrate_on_its_patients(folder, tmp_path):
+    flags = {"encoder": folder / "run/model.pt", "seed": 1, "epochs": 1, "cache_dir": folder / "cache"}
+    run_config("train", **TINY | flags, dataset_dir=folder / "data", output_dir=tmp_path)
+    parts = zip(read_rows(folder / "run/split.csv"), read_rows(tmp_path / "split.csv"), strict=True)
+    moves = [(old["split"] == "test", new["split"]) for old, new in parts]
+    assert ModelFile(tmp_path / "model.pt").card.calibration["patients"] == moves.count((True, "calibration"))
+    assert json.loads((tmp_path / "metrics.json").read_text())["patients_seen_in_training"] == moves.count(
+        (False, "test")
+    )
 
 
 def test_the_training_report_has_every_part(tiny_run):
