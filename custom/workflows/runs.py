@@ -40,6 +40,7 @@ class Run:
             summary = work()
             model = self.folders.publish(self.workspace, self.phantom)
         except BaseException as error:
+            self.folders.lock.release()
             self.tracker.end("KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED")
             raise
         self.tracker.end("FINISHED")

@@ -15,8 +15,14 @@ import numpy as np
 from PIL import Image
 from scipy.special import softmax
 
+from custom.data.labels import read_labelled_set
+from custom.data.preprocessing import ScanPreprocessing
+from custom.engines.compute import Compute
+from custom.engines.predictor import FastPredictor
 from custom.evaluation.metrics import full_metrics
 from custom.files import csv_bytes
+from custom.networks import ScanClassifier
+from custom.networks.model_file import ModelFile
 from tests.support import REAL_CT, read_rows, run_config
 
 COVID_CT = REAL_CT / "covid-ct"
@@ -104,9 +110,16 @@ def one_case_each(rows, patients_per_class, generator):
     return [row for members in by_class for row in members[:patients_per_class]]
 
 
-def accuracy_on(dataset, model, output):
-    run_config("evaluate", dataset_dir=dataset, checkpoint=model, output_dir=output, report=False)
-    return json.loads((output / "metrics.json").read_text())["accuracy"]
+def answers_for_slices(model, dataset):
+    """Inference would skip single slices for a model of volumes, so this goes past that check."""
+    file = ModelFile(model)
+    network = file.load_into(ScanClassifier.from_settings(file.card.network))
+    predictor = FastPredictor(network, file.card, ScanPreprocessing(**file.card.preprocessing), Compute(None), False)
+    return [(predictor(case.scan), case.label) for case in read_labelled_set(dataset).cases]
+
+
+def accuracy_on(dataset, model):
+    return np.mean([row.label == label for row, label in answers_for_slices(model, dataset)])
 
 
 def adapt(output_dir, model, sizes=(5, 50), seeds=(0, 1, 2)):
@@ -125,7 +138,7 @@ def adapt(output_dir, model, sizes=(5, 50), seeds=(0, 1, 2)):
             seconds, *left_out = timed_adapt(model, listed(folder / "few", few), folder / "adapted")
             taken = {row["patient"] for row in few}
             rest = listed(folder / "rest", [row for row in rows if row["patient"] not in taken])
-            others = [accuracy_on(rest, file, folder / "scored") for file in (model, folder / "adapted/model.pt")]
+            others = [accuracy_on(rest, file) for file in (model, folder / "adapted/model.pt")]
             print(size, seed, round(seconds), *(f"{value:.3f}" for value in left_out + others), sep=" | ", flush=True)
 
 

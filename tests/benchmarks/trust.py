@@ -19,8 +19,9 @@ from custom.evaluation.calibration import UNFAMILIAR, UNSURE
 from custom.evaluation.metrics import headline_metrics
 from custom.files import csv_bytes, write_bytes
 from custom.networks.model_file import ModelFile
+from tests.benchmarks.few_shot import answers_for_slices
 from tests.benchmarks.small_preset import linear_probe, probe_features
-from tests.support import REAL_CT, read_rows, run_config, workflow
+from tests.support import REAL_CT, read_rows, run_config
 
 FOLDS = 5
 
@@ -56,18 +57,13 @@ def at_home(output, classes):
 
 
 def elsewhere(output, fold):
-    """The chest check would stop a single slice before it reached a model of volumes, so covid-ct goes past it."""
     model, scored = output / f"fold{fold}/model.pt", output / f"hospital{fold}"
     run_config("inference", dataset_dir=REAL_CT / "hospital", checkpoint=model, output_dir=scored, report=False)
     for row in read_rows(scored / "predictions.csv"):
         if row["prediction"]:
             chances = " ".join(f"{name} {float(row[f'p_{name}']):.2f}" for name in ModelFile(model).card.classes)
             print(f"  {row['path'][:18]:18} {chances}  {row['status']:6} {row['reason'][:45]}")
-    job = workflow("inference", dataset_dir=REAL_CT / "hospital", checkpoint=model, output_dir=scored, report=False)
-    job.initialize()
-    predictor = job.parser.get_parsed_content("predictor")
-    predictor.prepare = job.parser.get_parsed_content("preprocessing")
-    rows = [predictor(case.scan) for case in read_labelled_set(REAL_CT / "covid-ct").cases]
+    rows = [row for row, _ in answers_for_slices(model, REAL_CT / "covid-ct")]
     print(f"  covid-ct slices found unfamiliar: {np.mean([UNFAMILIAR in row.reason for row in rows]):.3f}", flush=True)
 
 

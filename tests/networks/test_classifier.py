@@ -31,7 +31,7 @@ def test_weights_load_from_a_local_file(tmp_path):
     torch.save(original.state_dict(), tmp_path / "weights.pth")
     encoder = SliceEncoder("resnet18", weights=str(tmp_path / "weights.pth"))
     torch.testing.assert_close(encoder.backbone.conv1.weight, original.conv1.weight.sum(1, keepdim=True))
-    with pytest.raises(InputError, match="does not hold timm weights for densenet121"):
+    with pytest.raises(InputError, match="nor timm weights for densenet121"):
         SliceEncoder("densenet121", weights=str(tmp_path / "weights.pth"))
 
 
