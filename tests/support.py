@@ -93,7 +93,8 @@ def without_doubts(source, target):
     model = ModelFile(source)
     network = ScanClassifier.from_settings(model.card.network)
     typical = TypicalFeatures.fit(np.eye(2, network.encoder.width)).as_text()
-    model.card.calibration = {"least_confidence": 0, "typical": typical, "most_distance": 1e30}
+    model.card.calibration = {"least_confidence": 0, "least_normal_confidence": 0}
+    model.card.calibration |= {"typical": typical, "most_distance": 1e30}
     save_model(target, model.load_into(network), model.card)
     return target
 
@@ -108,7 +109,7 @@ def outcomes(folder, slices=8, whole=False):
     found = []
     for scan in find_scans(folder):
         try:
-            prepared = ScanPreprocessing(64, slices, (-1350, 150))(scan, expect="volumes")
+            prepared = ScanPreprocessing(64, slices)(scan, expect="volumes")
             found.append(prepared if whole else ("review" if prepared.doubts else "ok", "; ".join(prepared.doubts)))
         except Rejected as rejection:
             found.append((rejection.status, str(rejection)))

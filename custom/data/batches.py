@@ -15,6 +15,7 @@ from custom.data.marks import recognised
 from custom.data.scan import Scan
 
 SAMPLE_SLICES = 256
+SOME_DISEASE = -1  # as a label: not the normal class
 
 
 class Batch(NamedTuple):
@@ -35,14 +36,6 @@ class Batch(NamedTuple):
     def to(self, device: torch.device) -> "Batch":
         slices, labels, rows = (part.to(device, non_blocking=True) for part in (self.slices, self.labels, self.rows))
         return Batch(slices, self.lengths, labels, rows)
-
-    def thinned(self, most: int) -> "Batch":
-        """At most `most` slices of each scan, evenly spaced from a random start."""
-        kept = [
-            scan if len(scan) <= most else scan[(torch.arange(most) * len(scan) + torch.randint(len(scan), [])) // most]
-            for scan in self.slices.split(self.lengths.tolist())
-        ]
-        return self._replace(slices=torch.cat(kept), lengths=self.lengths.clamp(max=most))
 
 
 class CachedCases(Dataset):
@@ -69,8 +62,16 @@ class CachedCases(Dataset):
         marks = [np.array(self.cache(scan).marks, np.int64) for scan in self.scans]
         return recognised(seen, marks, self.patients().tolist())
 
-    def batch(self, rows: Sequence[int]) -> Batch:
-        scans = [self.cache(self.data[row].scan).pixels for row in rows]
+    def batch(
+        self, rows: Sequence[int], most: int | None = None, generator: np.random.Generator | None = None
+    ) -> Batch:
+        """With `most`, only that many slices of each scan are read, evenly spaced from a random start."""
+        scans = []
+        for row in rows:
+            scan = self.cache.pixels(self.scans[row])
+            if most and generator and len(scan) > most:
+                scan = scan[(np.arange(most) * len(scan) + generator.integers(len(scan))) // most]
+            scans.append(np.array(scan))  # a copy, since each map holds a file open
         lengths, picked = torch.tensor([len(scan) for scan in scans]), torch.tensor(rows)
         return Batch(torch.from_numpy(np.concatenate(scans))[:, None], lengths, self.labels[picked], picked)
 
@@ -84,10 +85,12 @@ class CachedSlices:
     def __len__(self) -> int:
         return int(self.starts[-1])
 
-    def batch(self, rows: Sequence[int]) -> Batch:
+    def batch(self, rows: Sequence[int], *_: object) -> Batch:
         owners = self.starts.searchsorted(rows, side="right") - 1
         places = zip(owners, rows - self.starts[owners], strict=True)
-        slices = torch.from_numpy(np.stack([self.cache.slice(self.scans[owner], index) for owner, index in places]))
+        slices = torch.from_numpy(
+            np.stack([self.cache.pixels(self.scans[owner])[index].copy() for owner, index in places])
+        )
         ones = torch.ones(len(rows), dtype=torch.long)
         return Batch(slices[:, None], ones, -ones, torch.tensor(rows))
 
@@ -95,15 +98,17 @@ class CachedSlices:
 class BatchStream:
     """Endless shuffled passes over a set, each cut into batches of near-equal size."""
 
-    def __init__(self, dataset: CachedCases | CachedSlices, batch_size: int, seed: Sequence[int]) -> None:
-        self.dataset = dataset
+    def __init__(
+        self, dataset: CachedCases | CachedSlices, batch_size: int, seed: Sequence[int], slices: int | None = None
+    ) -> None:
+        self.dataset, self.slices = dataset, slices
         self.seed = tuple(seed)
         self.steps_per_pass = -(-len(dataset) // batch_size)
 
     def __getitem__(self, step: int) -> Batch:
         lap, place = divmod(step, self.steps_per_pass)
         rows = _shuffled(len(self.dataset), (*self.seed, lap))[place :: self.steps_per_pass]
-        return self.dataset.batch(rows.tolist())
+        return self.dataset.batch(rows.tolist(), self.slices, np.random.default_rng((*self.seed, step, 1)))
 
     def sample(self) -> Tensor:
         return sample_slices(self.dataset, range(len(self.dataset)), self.seed)
@@ -129,6 +134,7 @@ class TrainingBatches(Dataset):
 
     Args:
         sets: name to (dataset, batch size); a set whose dataset is None is left out.
+        slices: the most slices that a step sees of each scan.
         workers: loader processes; by default none when the CPU also trains.
     """
 
@@ -138,9 +144,10 @@ class TrainingBatches(Dataset):
         seed: int,
         device: torch.device,
         workers: int | None = None,
+        slices: int | None = None,
     ) -> None:
         self.streams = {
-            name: BatchStream(dataset, size, (seed, number))
+            name: BatchStream(dataset, size, (seed, number), slices)
             for number, (name, (dataset, size)) in enumerate(sets.items())
             if dataset is not None
         }

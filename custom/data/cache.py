@@ -48,9 +48,9 @@ class ScanCache:
     def __call__(self, scan: Scan) -> Prepared:
         return self._read(scan)[0]
 
-    def slice(self, scan: Scan, index: int) -> np.ndarray:
-        """One slice, without reading the others."""
-        return np.array(np.load(self._file(scan), mmap_mode="r")[index])
+    def pixels(self, scan: Scan) -> np.ndarray:
+        """Mapped, so that only the slices that are used are read."""
+        return np.load(self._file(scan), mmap_mode="r")
 
     def _read(self, scan: Scan) -> tuple[Prepared, Any]:
         with self._file(scan).open("rb") as stream:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import ndimage
 
-from custom.data.anatomy import GRID, Outline
+from custom.data.anatomy import GRID, Outline, between_front_and_back
 from custom.data.scan import Skipped, Volume
 
 WELL_AERATED = 0.15  # share of the body's section; healthy lungs reach 0.3 and more, bowel gas about 0.05
@@ -102,8 +102,7 @@ def _lung_leaves_the_frame(outline: Outline) -> bool:
     """Lung is denser than the air around a body; so are blankets, but they are thin and lie outside it."""
     beside = ~outline.body & outline.body.any(axis=1, keepdims=True)
     parenchyma = ndimage.minimum_filter(beside & (outline.density > -950) & (outline.density < -500), 3)
-    within_the_wall = (outline.body.cumsum(axis=0) > 0) & (outline.body[::-1].cumsum(axis=0)[::-1] > 0)
-    return bool(parenchyma.mean() > 0.08 or (parenchyma & within_the_wall).mean() > 0.015)
+    return bool(parenchyma.mean() > 0.08 or (parenchyma & between_front_and_back(outline.body)).mean() > 0.015)
 
 
 def _is_skull(outline: Outline) -> bool:

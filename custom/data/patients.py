@@ -1,5 +1,6 @@
 """Work out which cases belong to one patient."""
 
+from collections import Counter
 from collections.abc import Hashable, Sequence
 
 from scipy.cluster.hierarchy import DisjointSet
@@ -36,3 +37,7 @@ def patient_numbers(
         linked.merge(*pair)
     numbers: dict[int, int] = {}
     return [numbers.setdefault(linked[index], len(numbers) + 1) for index in range(len(cases))]
+
+
+def patients_by_class(cases: Sequence[Case]) -> Counter[str]:
+    return Counter(label for label, _ in {*zip((case.label for case in cases), patient_numbers(cases), strict=True)})

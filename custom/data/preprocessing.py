@@ -5,11 +5,12 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
-from custom.data import anatomy, chest_check, sampling
+from custom.data import anatomy, chest_check, rendering, sampling
 from custom.data.marks import marks_of
 from custom.data.scan import MIN_VOLUME_SLICES, Rejected, Scan, Skipped, Volume, unreadable
+
+LUNG_WINDOW = (-1050, -150)
 
 
 @dataclass
@@ -22,6 +23,7 @@ class Prepared:
         gap_slices, gap_mm: the longest run of slices within the lungs that was left out.
         marks: digests of the slices that were read, by which a model knows what it has learned from.
         shape, masked: the stored slices' rows and columns, and the share of them that show cut-out lungs.
+        levels: statistics of the stored values that a window moves and a lesion does not.
     """
 
     pixels: np.ndarray
@@ -32,21 +34,22 @@ class Prepared:
     marks: list[int]
     shape: Sequence[int]
     masked: float
+    levels: list[float]
 
 
 @dataclass
 class ScanPreprocessing:
-    """Lung window, crop to the body, slices spread over the lungs, resize. The readers see to orientation.
+    """Slices spread over the lungs, each cropped to the body and drawn on one grey scale.
 
     Args:
         size: side of the square that each slice's body is stretched to.
         slices: the most slices kept from a scan; None keeps them all.
-        window: the HU that become black and white. Pictures that are already windowed stay as they are.
+        window: the HU that become black and white. A picture's HU are estimated from its air and muscle.
     """
 
     size: int
     slices: int | None
-    window: Sequence[float]
+    window: Sequence[float] = LUNG_WINDOW
 
     def settings(self) -> dict[str, Any]:
         return asdict(self)
@@ -81,19 +84,21 @@ class ScanPreprocessing:
         rendered, marks = [], marks_of(outlines)
         for index in indices:
             pixels, outline = probed.get(index) or _outlined(volume.read(index), volume)
-            rendered.append(self._render(pixels, outline, volume.hounsfield))
+            rendered.append(
+                rendering.render(pixels, outline, rendering.crop_box(outline, outlines), self.window, self.size)
+            )
             marks += [] if index in probed else marks_of([outline])
         gap_slices, gap_mm = sampling.largest_gap(depths, indices, first, last)
         gaps, masked = (gap_slices, round(gap_mm, 1) if placed else None), np.mean([one.masked for one in outlines])
-        return Prepared(np.stack(rendered), indices, doubts, *gaps, marks, read[0].shape, float(masked))
+        levels = _levels(read, volume.hounsfield)
+        return Prepared(np.stack(rendered), indices, doubts, *gaps, marks, read[0].shape, float(masked), levels)
 
-    def _render(self, pixels: np.ndarray, outline: anatomy.Outline, hounsfield: bool) -> np.ndarray:
-        black, white = self.window if hounsfield else (0, 1)
-        grey = (np.clip(pixels, black, white) - black) * np.float32(255 / (white - black)) + 0.5
-        image = Image.fromarray(grey.astype(np.uint8))
-        left, top, right, bottom = outline.box()
-        box = left * image.width, top * image.height, right * image.width, bottom * image.height
-        return np.asarray(image.resize((self.size, self.size), Image.Resampling.BILINEAR, box))
+
+def _levels(slices: Sequence[np.ndarray], hounsfield: bool) -> list[float]:
+    """In 8-bit grey: anything finer would show how much of the slice a lesion takes."""
+    values = np.nan_to_num(np.concatenate([pixels[:: len(pixels) // 32 + 1, ::4].ravel() for pixels in slices]))
+    grey = np.interp(values, (-1350, 150) if hounsfield else (0, 1), (0, 255)).round()
+    return np.r_[np.percentile(grey, (0.5, 3, 90, 100)), (grey == 0).mean(), (grey == 255).mean()].tolist()
 
 
 def _outlined(pixels: np.ndarray, volume: Volume) -> tuple[np.ndarray, anatomy.Outline]:

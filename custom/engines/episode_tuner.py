@@ -16,7 +16,7 @@ from custom.errors import InputError
 from custom.evaluation.familiarity import MOST_SCANS, TypicalFeatures
 from custom.networks import ScanClassifier
 from custom.networks.fast_form import FastEncoder
-from custom.networks.few_shot_heads import FewShotHead, scan_features
+from custom.networks.few_shot_heads import FewShotHead
 
 CASES_AT_ONCE = 32
 
@@ -64,10 +64,14 @@ class EpisodeTuner:
         episodes = [episode for episode in drawn if episode.queries or not self.head.needs_queries]
         if episodes:
             torch.manual_seed(int(generator.integers(2**63)))
-            self._descend(episodes)
+            self._descend(episodes, generator)
             self.compute.measure_statistics(self.network.encoder, sample_slices(self.cases, pool.rows, seed))
             self.network.eval()
             self._encoder, self._features = self._fresh_features()
+        if self._lacks_lesion_direction():
+            diseased = self.cases.labels[pool.rows].to(self.compute.device) != self.network.settings["normal"]
+            self.head.find_lesion_direction(self._slice_features(pool.rows), diseased)
+            return set(pool.rows)
         return {row for support, queries in episodes for row in support + queries}
 
     def fit(self, support: Sequence[int]) -> None:
@@ -79,37 +83,50 @@ class EpisodeTuner:
         self.fit(support)
         return self.head.scores(self.features(asked)).cpu()
 
-    @torch.no_grad()
     def features(self, rows: Sequence[int]) -> Tensor:
-        """[len(rows), D]. Each case is encoded once for as long as the encoder stays the same."""
+        """[len(rows), D]."""
+        scans = self._slice_features(rows)
+        parts = (scans[first : first + CASES_AT_ONCE] for first in range(0, len(scans), CASES_AT_ONCE))
+        return torch.cat([self.head.pooled(torch.cat(part), torch.tensor([*map(len, part)])) for part in parts])
+
+    def typical(self, rows: Sequence[int]) -> TypicalFeatures:
+        return TypicalFeatures.fit(self._means(rows[:: -(-len(rows) // MOST_SCANS)]))
+
+    def distances(self, learned: Sequence[int], asked: Sequence[int]) -> np.ndarray:
+        return self.typical(learned).distances(self._means(asked))
+
+    def _means(self, rows: Sequence[int]) -> np.ndarray:
+        return torch.stack([scan.mean(dim=0) for scan in self._slice_features(rows)]).cpu().numpy()
+
+    def _lacks_lesion_direction(self) -> bool:
+        pools = 0 < self.head.top_slices < max(scan.slice_count for scan in self.cases.scans)
+        return pools and not self.head.lesion_direction.any()
+
+    @torch.no_grad()
+    def _slice_features(self, rows: Sequence[int]) -> list[Tensor]:
+        """Each case is encoded once for as long as the encoder stays the same."""
         missing = sorted(set(rows) - self._features.keys())
         for first in range(0, len(missing), CASES_AT_ONCE):
             some = missing[first : first + CASES_AT_ONCE]
             batch = self.cases.batch(some).to(self.compute.device)
-            scans = scan_features(self._encoder.features(batch.slices, self.compute.chunk_size), batch.lengths)
-            if not scans.isfinite().all():
+            features = self._encoder.features(batch.slices, self.compute.chunk_size)
+            if not features.isfinite().all():
                 raise InputError("Fine-tuning diverged. No saved model was changed. Lower --learning_rate.")
-            self._features.update(zip(some, scans, strict=True))
-        return torch.stack([self._features[row] for row in rows])
-
-    def typical(self, rows: Sequence[int]) -> TypicalFeatures:
-        return TypicalFeatures.fit(self.features(rows[:: -(-len(rows) // MOST_SCANS)]).cpu().numpy())
-
-    def distances(self, learned: Sequence[int], asked: Sequence[int]) -> np.ndarray:
-        return self.typical(learned).distances(self.features(asked).cpu().numpy())
+            self._features.update(zip(some, features.split(batch.lengths.tolist()), strict=True))
+        return [self._features[row] for row in rows]
 
     def _fresh_features(self) -> tuple[FastEncoder, dict[int, Tensor]]:
         """Heads are fitted through the encoder that scoring uses, whose rounding differs from training's."""
         return FastEncoder(self.network.encoder, self.compute.bfloat16), {}
 
-    def _descend(self, episodes: list[Episode]) -> None:
+    def _descend(self, episodes: list[Episode], generator: np.random.Generator) -> None:
         self.network.train()
         optimizer = torch.optim.Adam(trainable(self.network).values(), self.learning_rate, fused=True)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(episodes))
         for support, queries in tqdm(episodes, "Fine-tuning", leave=False, unit="episode", delay=10, mininterval=1):
-            batch = self.cases.batch(support + queries).thinned(self.episode_slices).to(self.compute.device)
+            batch = self.cases.batch(support + queries, self.episode_slices, generator).to(self.compute.device)
             features = self.compute.encode(self.network.encoder, self.augmentation(batch).slices)
-            self.head.episode_loss(scan_features(features, batch.lengths), batch.labels, len(support)).backward()
+            self.head.episode_loss(self.head.pooled(features, batch.lengths), batch.labels, len(support)).backward()
             optimizer.step()
             optimizer.zero_grad()
             schedule.step()

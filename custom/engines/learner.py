@@ -7,11 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, softplus
 
-from custom.data.batches import Batch
+from custom.data.batches import SOME_DISEASE, Batch
 from custom.engines.compute import Parameters
 from custom.networks import ScanClassifier
+
+# A painted lesion counts for less than a real one, and need only raise suspicion: some are fainter than healthy
+# lung can look, and calling those diseased would take normal scans with them.
+PAINTED_WEIGHT, PAINTED_MARGIN = 0.5, 2.5
 
 
 def trainable(module: nn.Module) -> Parameters:
@@ -72,4 +76,6 @@ class Learner:
         return {"network": self.network, "optimizer": self.optimizer, "schedule": self.schedule}
 
     def _cross_entropy(self, logits: Tensor, batch: Batch) -> Tensor:
-        return cross_entropy(logits, batch.labels, self.class_weights, reduction="none")
+        losses = cross_entropy(logits, batch.labels, self.class_weights, reduction="none", ignore_index=SOME_DISEASE)
+        painted = PAINTED_WEIGHT * softplus(logits[:, self.network.head.normal] - PAINTED_MARGIN)
+        return torch.where(batch.labels == SOME_DISEASE, painted, losses)

@@ -71,9 +71,10 @@ class FastPredictor(Predictor):
     ) -> evidence.Evidence | None:
         if not self.explain:
             return None
-        label = evidence.class_to_explain(probabilities, self.card)
+        label = None if self.card.normal_class else probabilities.index(max(probabilities))
         margins, rows = evidence.slice_margins(self.network, features, label).topk(
             min(evidence.SHOWN_SLICES, len(slices))
         )
         cams = evidence.grad_cam(self.network, self.feature_maps(slices[rows]), label)
-        return evidence.draw_evidence(prepared, rows.tolist(), cams, margins, self.card.classes[label])
+        name = "disease" if label is None else self.card.classes[label]
+        return evidence.draw_evidence(prepared, rows.tolist(), evidence.heat_maps(cams, slices[rows]), margins, name)

@@ -12,8 +12,17 @@ from custom.engines.seeded_trainer import SeededTrainer
 
 
 class TargetTrainer(SeededTrainer):
-    def __init__(self, target: Learner, augmentation: Callable[[Batch], Batch] | None = None, **common: Any) -> None:
-        self.target, self.augmentation = target, augmentation or (lambda batch: batch)
+    """`augmentation` changes every training batch; before it, `lesions` adds to those of the target."""
+
+    def __init__(
+        self,
+        target: Learner,
+        augmentation: Callable[[Batch], Batch] | None = None,
+        lesions: Callable[[Batch], Batch] | None = None,
+        **common: Any,
+    ) -> None:
+        self.target = target
+        self.augmentation, self.lesions = (change or (lambda batch: batch) for change in (augmentation, lesions))
         super().__init__(**common)
 
     def learners(self) -> dict[str, Learner]:
@@ -27,7 +36,7 @@ class TargetTrainer(SeededTrainer):
         }
 
     def step(self, batches: dict[str, Batch]) -> dict[str, Tensor]:
-        scans = self.augmentation(batches["target"])
+        scans = self.augmentation(self.lesions(batches["target"]))
         loss = self.target.losses(self.compute.encode(self.target.network.encoder, scans.slices), scans).mean()
         self.target.descend(loss)
         return {"loss/target": loss}

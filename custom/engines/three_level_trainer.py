@@ -49,7 +49,7 @@ class ThreeLevelTrainer(TargetTrainer):
         return {**super().resumable_parts(), "source_weights": self.weights}
 
     def step(self, batches: dict[str, Batch]) -> dict[str, Tensor]:
-        examples, scans = self.augmentation(batches["source"]), self.augmentation(batches["target"])
+        examples, scans = self.augmentation(batches["source"]), self.augmentation(self.lesions(batches["target"]))
         held_out, encode = batches["validation"], self.compute.encode
         source_encoder, target_encoder = self.source.network.encoder, self.target.network.encoder
 

@@ -14,6 +14,8 @@ from custom.data.preprocessing import Prepared
 from custom.errors import listed
 from custom.evaluation.shortcuts import find_shortcuts, trivial_features
 
+COMPARED_SLICES = 32
+
 
 class Examined(NamedTuple):
     """What the audit keeps of a case."""
@@ -30,7 +32,11 @@ class Duplicate(NamedTuple):
 
 
 def examine(case: Case, prepared: Prepared) -> Examined:
-    return Examined(case, signatures(prepared.pixels), trivial_features(case.scan, prepared))
+    return Examined(
+        case,
+        signatures(prepared.pixels[:: -(-len(prepared.pixels) // COMPARED_SLICES)]),
+        trivial_features(case.scan, prepared),
+    )
 
 
 class Audit:

@@ -5,16 +5,16 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
-from scipy.optimize import minimize_scalar
-from scipy.special import log_softmax, softmax
+from scipy.special import log_softmax, logsumexp, softmax
 
 from custom.data.splits import LEAST_CALIBRATION_PATIENTS, LEAST_CALIBRATION_PATIENTS_A_CLASS
 from custom.evaluation.familiarity import TypicalFeatures
 from custom.networks.model_file import ModelCard
 
 SHARPNESS_RANGE = (1e-3, 10.0)
-UNSURE_SHARE = 0.08
-CONFIDENCE_RANGE = (0.7, 0.9)  # a weak model is unsure of more than that share, and a strong one of less
+UNSURE_SHARE = 0.1
+CONFIDENCE_RANGE = (0.6, 0.9)  # a weak model is unsure of more than that share, and a strong one of less
+LEAST_NORMAL_CONFIDENCE = 0.8  # a missed disease costs more than a misnamed one
 UNFAMILIAR_DEVIATIONS = 2.5
 UNSURE, UNFAMILIAR = "the model is unsure", "the scan is unlike the model's training data"
 
@@ -24,7 +24,9 @@ class Calibration:
     """The `calibration` of a model's card. With no `typical`, too few patients were held out to set thresholds.
 
     Attributes:
-        sharpness: multiplies the logits; one over the temperature.
+        sharpness: multiplies the logits of the classes other than `normal`; one over the temperature.
+        normal: the healthy class's index, where the head asks about health apart. That answer is far surer than
+            which disease, so it has a `normal_sharpness` and a `normal_shift` of its own.
         typical: `TypicalFeatures` as text.
         most_normal: each held-out diseased patient's highest probability of the normal class, in rising order.
         target_sensitivity: the share of diseased patients that must not be called normal with status `ok`.
@@ -32,7 +34,11 @@ class Calibration:
 
     patients: int = 0
     sharpness: float = 1.0
+    normal: int | None = None
+    normal_sharpness: float = 1.0
+    normal_shift: float = 0.0
     least_confidence: float = 1.0
+    least_normal_confidence: float = 1.0
     typical: str = ""
     most_distance: float = 0.0
     most_normal: list[float] = field(default_factory=list)
@@ -54,23 +60,38 @@ class Calibration:
     ) -> "Calibration":
         """`logits` [N, classes] and `distances` [N] of held-out cases; `typical` of the final model's training data."""
         count = len(set(patients))
-        fitted = cls(count, fit_sharpness(logits, truth, count))
+        normal = None if card.normal_class is None else card.classes.index(card.normal_class)
+        fitted, diseased = cls(count), truth != normal
+        if normal is None or not card.network.get("top_slices") or "few_shot_head" in card.network:
+            fitted.sharpness = fit_scaling(logits, truth, count)[0]
+        else:
+            fitted.normal, (kinds, health) = normal, _two_questions(logits, normal)
+            fitted.normal_sharpness, fitted.normal_shift = fit_scaling(health, diseased * 1, count, shifts=True)
+            if diseased.any():
+                kind = (truth - (truth > normal))[diseased]
+                fitted.sharpness = fit_scaling(kinds[diseased], kind, len(set(patients[diseased])))[0]
         rarest = min(len(set(patients[truth == label])) for label in range(len(card.classes)))
         if typical is None or count < LEAST_CALIBRATION_PATIENTS or rarest < LEAST_CALIBRATION_PATIENTS_A_CLASS:
             return fitted
         probabilities, logs = fitted.probabilities(logits), np.log(distances)
         fitted.least_confidence = float(np.quantile(probabilities.max(axis=1), UNSURE_SHARE).clip(*CONFIDENCE_RANGE))
+        fitted.least_normal_confidence = max(fitted.least_confidence, LEAST_NORMAL_CONFIDENCE)
         fitted.typical = typical.as_text()
         fitted.most_distance = math.exp(logs.mean() + UNFAMILIAR_DEVIATIONS * logs.std(ddof=1))
-        if card.normal_class is not None:
-            normal = card.classes.index(card.normal_class)
+        if normal is not None:
             highest = np.zeros(patients.max() + 1)
-            np.maximum.at(highest, patients[truth != normal], probabilities[truth != normal, normal])
-            fitted.most_normal = np.sort(highest[np.unique(patients[truth != normal])]).tolist()
+            np.maximum.at(highest, patients[diseased], probabilities[diseased, normal])
+            fitted.most_normal = np.sort(highest[np.unique(patients[diseased])]).tolist()
         return fitted
 
     def probabilities(self, logits: np.ndarray) -> np.ndarray:
-        return softmax(self.sharpness * logits.astype(float), axis=-1)
+        if self.normal is None:
+            return softmax(self.sharpness * logits.astype(float), axis=-1)
+        kinds, health = _two_questions(logits.astype(float), self.normal)
+        health = softmax(self.normal_sharpness * health + [self.normal_shift, 0], axis=-1)
+        return np.insert(
+            softmax(self.sharpness * kinds, axis=-1) * health[..., 1:], self.normal, health[..., 0], axis=-1
+        )
 
     @cached_property
     def _typical(self) -> TypicalFeatures:
@@ -88,10 +109,8 @@ class Calibration:
         doubts = []
         if distance > self.most_distance:
             doubts.append(f"{UNFAMILIAR}: run pneumonia-ct adapt on labelled scans from this site")
-        if confidence < self.least_confidence:
-            doubts.append(
-                f"{UNSURE}: under {self.least_confidence:.0%}; if that is common here, run pneumonia-ct adapt"
-            )
+        if confidence < (least := self.least_normal_confidence if called_normal else self.least_confidence):
+            doubts.append(f"{UNSURE}: under {least:.0%}; if that is common here, run pneumonia-ct adapt")
         if called_normal and self.target_sensitivity is not None:
             doubts += self._sensitivity_doubts(confidence, self.target_sensitivity)
         return doubts
@@ -105,16 +124,27 @@ class Calibration:
         return [] if ruled_out else [f"disease is not ruled out at a sensitivity of {target:g}"]
 
 
-def fit_sharpness(logits: np.ndarray, truth: np.ndarray, patients: int) -> float:
-    """The factor on `logits` [N, classes] with the least cross-entropy.
+def _two_questions(logits: np.ndarray, normal: int) -> tuple[np.ndarray, np.ndarray]:
+    """The logits of the diseases, and those of health and of any disease."""
+    kinds = np.delete(logits, normal, axis=-1)
+    return kinds, np.stack([logits[..., normal], logsumexp(kinds, axis=-1)], axis=-1)
 
-    As in Platt's method, the targets are softened by the number of patients, so that a few right answers in a
-    row do not pass for certainty.
+
+def fit_scaling(logits: np.ndarray, truth: np.ndarray, patients: int, shifts: bool = False) -> tuple[float, float]:
+    """The factor on `logits` [N, classes], and the shift of the first class's, with the least cross-entropy.
+
+    As in Platt's method, the targets are softened, here by half a patient for each class (Jeffreys' prior), so
+    that a few right answers in a row do not pass for certainty.
     """
+    from scipy.optimize import minimize  # slow to import, and scoring does not need it
+
     classes = logits.shape[-1]
-    targets = (np.eye(classes)[truth] * patients + 1) / (patients + classes)
+    targets = (np.eye(classes)[truth] * patients + 0.5) / (patients + classes / 2)
 
-    def loss(power: float) -> float:
-        return float(-(targets * log_softmax(np.exp(power) * logits, axis=-1)).mean())
+    def loss(scaling: np.ndarray) -> float:
+        scaled = scaling[0] * logits.astype(float) + scaling[1] * np.eye(classes)[0]
+        return float(-(targets * log_softmax(scaled, axis=-1)).mean())
 
-    return float(np.exp(minimize_scalar(loss, bounds=np.log(SHARPNESS_RANGE)).x))
+    free = shifts and len(set(truth)) > 1 and patients >= LEAST_CALIBRATION_PATIENTS  # it can change answers
+    sharpness, shift = minimize(loss, [1.0, 0.0], bounds=[SHARPNESS_RANGE, (None, None) if free else (0, 0)]).x
+    return float(sharpness), float(shift)

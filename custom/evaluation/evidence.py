@@ -1,4 +1,4 @@
-"""A scan's most telling slices, with Grad-CAM heat maps."""
+"""A scan's most telling slices, with heat maps."""
 
 import io
 from dataclasses import dataclass
@@ -7,13 +7,14 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
+from torch.nn.functional import interpolate
 
 from custom.data.preprocessing import Prepared
 from custom.networks import ScanClassifier
-from custom.networks.model_file import ModelCard
 
 SHOWN_SLICES = 3
-SIDE = 160
+SIDE, HEAT_SIDE = 160, 32
+NEARLY_TISSUE = 0.85  # as a share of white
 HEAT_COLOUR = (255, 60, 0)
 
 
@@ -26,14 +27,16 @@ class Evidence:
     heat: bytes
 
 
-def slice_margins(network: ScanClassifier, features: Tensor, label: int) -> Tensor:
-    """The log odds of a class when each slice is scored alone, [S]."""
+def slice_margins(network: ScanClassifier, features: Tensor, label: int | None) -> Tensor:
+    """The log odds of a class, or with None of any disease, when each slice is scored alone, [S]."""
+    if label is None:
+        return -slice_margins(network, features, network.settings["normal"])
     logits = network.head(features, torch.ones(len(features), dtype=torch.long))
     others = torch.cat([logits[:, :label], logits[:, label + 1 :]], dim=1)
     return logits[:, label] - others.logsumexp(dim=1)
 
 
-def grad_cam(network: ScanClassifier, maps: Tensor, label: int) -> Tensor:
+def grad_cam(network: ScanClassifier, maps: Tensor, label: int | None) -> Tensor:
     """From the encoder's last feature maps [S, D, h, w] to [S, h, w]. Only the heads need a backward pass."""
     with torch.enable_grad(), torch.backends.cudnn.flags(enabled=False):  # cuDNN's LSTM has no backward in eval
         maps = maps.detach().requires_grad_()
@@ -41,19 +44,25 @@ def grad_cam(network: ScanClassifier, maps: Tensor, label: int) -> Tensor:
     return (slopes.mean(dim=(2, 3), keepdim=True) * maps.detach()).sum(dim=1)
 
 
-def class_to_explain(probabilities: list[float], card: ModelCard) -> int:
-    """The likeliest disease: for a scan called normal, a reader wants its most suspicious slices."""
-    diseases = [index for index, name in enumerate(card.classes) if name != card.normal_class]
-    return max(diseases, key=probabilities.__getitem__)
+def opacity(slices: Tensor) -> Tensor:
+    """How much of uint8 `slices` [S, 1, H, W] is denser than air and not yet tissue, [S, 1, HEAT_SIDE, HEAT_SIDE]."""
+    grey = slices / 255
+    lung = ((1 - grey) / (1 - NEARLY_TISSUE)).clamp(max=1)
+    return interpolate(grey * lung, HEAT_SIDE, mode="bilinear", antialias=True)
 
 
-def draw_evidence(prepared: Prepared, rows: list[int], cams: Tensor, margins: Tensor, label: str) -> Evidence:
-    heat = (cams - cams.mean(dim=(1, 2), keepdim=True)).relu()
+def heat_maps(cams: Tensor, slices: Tensor) -> Tensor:
+    """[S, HEAT_SIDE, HEAT_SIDE] in [0, 1]. A cell of `cams` [S, h, w] is as wide as a lung; opacity shares it out."""
+    regions = interpolate((cams - cams.amin(dim=(1, 2), keepdim=True))[:, None], HEAT_SIDE, mode="bilinear")
+    heat = (opacity(slices) * regions.sqrt())[:, 0]
+    return heat / heat.amax(dim=(1, 2), keepdim=True).clamp_min(1e-12)
+
+
+def draw_evidence(prepared: Prepared, rows: list[int], heat: Tensor, margins: Tensor, label: str) -> Evidence:
     # A slice that does not look like the class stays cool, whichever part of it comes closest.
-    heat = heat / heat.amax(dim=(1, 2), keepdim=True).clamp_min(1e-12) * margins.sigmoid()[:, None, None]
-    fine = torch.nn.functional.interpolate(heat[:, None], size=16, mode="bilinear")[:, 0].cpu().numpy()
-    overlay = Image.new("RGB", (16 * len(rows), 16), HEAT_COLOUR)
-    overlay.putalpha(Image.fromarray((np.hstack(list(fine)) * 15).round().astype(np.uint8) * 11))
+    shown = ((1.5 * heat - 0.5).relu() * margins.sigmoid()[:, None, None]).cpu().numpy()
+    overlay = Image.new("RGB", (HEAT_SIDE * len(rows), HEAT_SIDE), HEAT_COLOUR)
+    overlay.putalpha(Image.fromarray((np.hstack(list(shown)) * 7).round().astype(np.uint8) * 26))
     strip = Image.fromarray(
         np.hstack([np.asarray(Image.fromarray(prepared.pixels[row]).resize((SIDE, SIDE))) for row in rows])
     )

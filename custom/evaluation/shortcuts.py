@@ -28,11 +28,9 @@ class Shortcut:
 
 
 def trivial_features(scan: Scan, prepared: Prepared) -> dict[str, list[float]]:
-    """The grey levels are those of air and of tissue, which a window moves and a lesion does not."""
-    grey = prepared.pixels[:, ::2, ::2]
     scanner = scan.scanner or Path(scan.files[0]).suffix.casefold()
     return {
-        "display window": [*np.percentile(grey, (0.5, 3, 90)), grey.max(), (grey == 0).mean(), (grey == 255).mean()],
+        "display window": prepared.levels,
         "slice count": [scan.slice_count],
         "image size": list(prepared.shape),
         "lung masking": [prepared.masked],

@@ -1,6 +1,7 @@
 """Keep the best model, and what a killed run needs to go on."""
 
 import logging
+import math
 from pathlib import Path
 from typing import Any
 
@@ -16,26 +17,25 @@ RESUME_FORMAT_VERSION = 1
 
 
 class BestModel:
-    """Saves the network whenever its validation macro-F1 is the highest yet; the lower loss breaks ties."""
+    """Saves the network whenever its validation loss is the lowest yet. On few scans, F1 would pick a lucky epoch."""
 
     def __init__(self, path: Path, network: nn.Module, card: ModelCard) -> None:
         self.path, self.network, self.card = path, network, card
-        self.score, self.epoch = (-1.0, 0.0), 0
+        self.loss, self.epoch = math.inf, 0
 
     def attach(self, engine: Engine) -> None:
         engine.add_event_handler(Events.EPOCH_COMPLETED, self)
 
     def __call__(self, engine: Engine) -> None:
-        score = engine.state.metrics["validation/macro_f1"], -engine.state.metrics["loss/validation"]
-        if score > self.score:
+        if (loss := engine.state.metrics["loss/validation"]) < self.loss:
             save_model(self.path, self.network, self.card)
-            self.score, self.epoch = score, engine.state.epoch
+            self.loss, self.epoch = loss, engine.state.epoch
 
     def state_dict(self) -> dict[str, Any]:
-        return {"score": self.score, "epoch": self.epoch}
+        return {"loss": self.loss, "epoch": self.epoch}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.score, self.epoch = state["score"], state["epoch"]
+        self.loss, self.epoch = state["loss"], state["epoch"]
 
 
 class Resume:

@@ -4,47 +4,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 
 from custom.networks.encoder import SliceEncoder
 from custom.networks.few_shot_heads import HEADS
-
-
-class ScanHead(nn.Module):
-    """Slice features [N, width] of scans laid end to end, and their lengths [B], to logits [B, classes]."""
-
-    centre: Tensor
-    spread: Tensor
-
-    def __init__(self, width: int, classes: int, pooling: str, hidden_size: int, dropout: float) -> None:
-        super().__init__()
-        self.register_buffer("centre", torch.zeros(width))
-        self.register_buffer("spread", torch.ones(width))
-        self.lstm = nn.LSTM(width, hidden_size, batch_first=True) if pooling == "lstm" else None
-        self.dropout = nn.Dropout(dropout)
-        self.linear = nn.Linear(width if self.lstm is None else hidden_size, classes)
-
-    def standardise_like(self, features: Tensor) -> None:
-        """All CT slices look alike to a fresh encoder; without centring, what they share drowns what differs."""
-        deviation = features.std(dim=0, correction=0)
-        self.centre.copy_(features.mean(dim=0))
-        self.spread.copy_(deviation + 0.1 * deviation.mean() + 1e-6)
-
-    def forward(self, features: Tensor, lengths: Tensor) -> Tensor:
-        sizes: list[int] = lengths.tolist()
-        # Layer norm keeps the scale steady while the encoder drifts from where the features were standardised.
-        standard = nn.functional.layer_norm((features - self.centre) / self.spread, [features.shape[1]])
-        sequences = pad_sequence(list(standard.split(sizes)), batch_first=True)
-        if self.lstm is not None:
-            sequences = self.lstm(sequences)[0]  # it runs forwards only, so padding reaches no real slice
-        real = (torch.arange(sequences.shape[1]) < lengths[:, None]).to(sequences)[..., None]
-        return self.linear(self.dropout((sequences * real).sum(dim=1) / real.sum(dim=1)))
+from custom.networks.scan_head import ScanHead
 
 
 class ScanClassifier(nn.Module):
     """The paper's target model with `pooling="lstm"`; its 2D source model with `"mean"` over one slice.
 
     Args:
+        normal: the index of the healthy class, if there is one.
+        top_slices: how many slices decide whether a scan is diseased; 0 pools them all, as the paper does.
         few_shot_head: "prototypes" or "linear", in place of the head that the other arguments describe.
     """
 
@@ -55,18 +26,23 @@ class ScanClassifier(nn.Module):
         pooling: str = "lstm",
         hidden_size: int = 128,
         dropout: float = 0.3,
+        normal: int | None = None,
+        top_slices: int = 0,
         few_shot_head: str | None = None,
     ) -> None:
         super().__init__()
         if pooling not in ("lstm", "mean"):
             raise ValueError(f"pooling must be 'lstm' or 'mean', not {pooling!r}")
         self.encoder = encoder
-        self.settings: dict[str, Any] = {"backbone": encoder.name, "classes": classes}
+        self.settings: dict[str, Any] = {"backbone": encoder.name, "classes": classes, "normal": normal}
+        self.settings["top_slices"] = top_slices = 0 if normal is None else top_slices
         if few_shot_head is None:
-            self.head: Any = ScanHead(encoder.width, classes, pooling, hidden_size, dropout)
+            self.head: Any = ScanHead(encoder.width, classes, pooling, hidden_size, dropout, normal or 0, top_slices)
             self.settings |= {"pooling": pooling, "hidden_size": hidden_size}
         else:
-            self.head = HEADS[few_shot_head](encoder.width, classes)
+            self.head = HEADS[few_shot_head](encoder.width, classes, top_slices)
+            if encoder.lesion_direction is not None:
+                self.head.lesion_direction.copy_(encoder.lesion_direction)
             self.settings |= {"few_shot_head": few_shot_head}
 
     @classmethod

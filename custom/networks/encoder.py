@@ -28,6 +28,7 @@ class SliceEncoder(nn.Module):
 
     Attributes:
         seen, seen_with_labels: the marks of the slices that the starting weights have learned from.
+        lesion_direction: [width] along which the starting model's features rise with disease, if it knew one.
     """
 
     def __init__(
@@ -44,6 +45,7 @@ class SliceEncoder(nn.Module):
             raise InputError(f"{weights} holds a {saved}, not a {backbone}. Set the backbone to {saved}.")
         self.name, self.seen = backbone, start.card.seen if start else ""
         self.seen_with_labels = self.seen if start and start.card.classes else ""
+        self.lesion_direction = start.lesion_direction() if start else None
         self.backbone = _create(backbone, False, None) if start else _create(backbone, pretrained, weights)
         if start is not None:
             self.load_state_dict(start.encoder_state())

@@ -1,18 +1,13 @@
-"""Heads that are fitted to a few labelled scans. A scan is the mean of its slices' features."""
+"""Heads that are fitted to a few labelled scans."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize, one_hot
-from torch.nn.utils.rnn import pad_sequence
+
+from custom.networks.scan_head import highest, padded, weighted_mean
 
 # Distances between unit vectors are at most 2, too little for a softmax to become sure.
 RADIUS = 10.0
-
-
-def scan_features(features: Tensor, lengths: Tensor) -> Tensor:
-    """Slice features [N, D] of scans laid end to end, to [B, D]."""
-    sizes: list[int] = lengths.tolist()
-    return pad_sequence(list(features.split(sizes))).sum(dim=0) / lengths.to(features)[:, None]
 
 
 def embedded(scans: Tensor, centre: Tensor) -> Tensor:
@@ -37,17 +32,33 @@ def prototype_scores(queries: Tensor, centre: Tensor, prototypes: Tensor) -> Ten
 
 
 class FewShotHead(nn.Module):
-    """`fit`, `scores` and `episode_loss` take scan features [B, D]."""
+    """`fit`, `scores` and `episode_loss` take scan features [B, D], which `pooled` gives."""
 
     centre: Tensor
+    lesion_direction: Tensor
     needs_queries: bool
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, top_slices: int) -> None:
         super().__init__()
+        self.top_slices = top_slices
+        self.register_buffer("lesion_direction", torch.zeros(width))
         self.register_buffer("centre", torch.zeros(width))
 
     def forward(self, features: Tensor, lengths: Tensor) -> Tensor:
-        return self.scores(scan_features(features, lengths))
+        return self.scores(self.pooled(features, lengths))
+
+    def pooled(self, features: Tensor, lengths: Tensor) -> Tensor:
+        """The mean of each scan's `top_slices` furthest along `lesion_direction`; with none of either, of all."""
+        slices, real = padded(features, lengths)
+        if self.top_slices > 0 and bool(self.lesion_direction.any()):
+            real = highest(slices @ self.lesion_direction, real, self.top_slices)
+        return weighted_mean(slices, real)
+
+    def find_lesion_direction(self, scans: list[Tensor], diseased: Tensor) -> None:
+        """From each scan's slice features. Healthy slices shorten the difference of the means, but do not turn it."""
+        means = class_means(torch.stack([scan.mean(dim=0) for scan in scans]), diseased.long())
+        variance = torch.stack([scan.var(dim=0, correction=0) for scan in scans]).mean(dim=0)
+        self.lesion_direction = (means[1] - means[0]) / (variance + 0.1 * variance.mean() + 1e-12)
 
     def fit(self, support: Tensor, labels: Tensor) -> None:
         raise NotImplementedError
@@ -66,8 +77,8 @@ class PrototypeHead(FewShotHead):
     prototypes: Tensor
     needs_queries = True
 
-    def __init__(self, width: int, classes: int) -> None:
-        super().__init__(width)
+    def __init__(self, width: int, classes: int, top_slices: int = 0) -> None:
+        super().__init__(width, top_slices)
         self.register_buffer("prototypes", torch.zeros(classes, width))
 
     def fit(self, support: Tensor, labels: Tensor) -> None:
@@ -87,8 +98,8 @@ class LinearHead(FewShotHead):
 
     needs_queries = False
 
-    def __init__(self, width: int, classes: int) -> None:
-        super().__init__(width)
+    def __init__(self, width: int, classes: int, top_slices: int = 0) -> None:
+        super().__init__(width, top_slices)
         self.linear = nn.Linear(width, classes)
 
     @torch.no_grad()

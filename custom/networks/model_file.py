@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from custom.errors import InputError
 from custom.files import write_bytes
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class NotOurModel(InputError):
@@ -73,6 +73,8 @@ class ModelFile:
             raise NotOurModel(f"{self.path} is damaged or not from this bundle. Use a run's model.pt.") from error
         if described["format_version"] > FORMAT_VERSION:
             raise InputError(f"{self.path} comes from a newer release. Upgrade to read it.")
+        if described["format_version"] < FORMAT_VERSION:
+            raise InputError(f"{self.path} learned from slices as releases before 0.3.0 drew them. Train it again.")
         self.card = ModelCard(**described)
 
     def classifier(self, target_sensitivity: float | None = None) -> ModelCard:
@@ -92,6 +94,11 @@ class ModelFile:
     def encoder_state(self) -> dict[str, Tensor]:
         prefix = "encoder."
         return {name.removeprefix(prefix): value for name, value in self.state.items() if name.startswith(prefix)}
+
+    def lesion_direction(self) -> Tensor | None:
+        if (finder := self.state.get("head.finder.weight")) is None:
+            return self.state.get("head.lesion_direction")
+        return (finder[0] - finder.mean()) / self.state["head.spread"]
 
     def load_into(self, network: nn.Module) -> nn.Module:
         network.register_buffer("card", self.state["card"].clone())

@@ -28,25 +28,26 @@ def announce_duration(
         return
     scans = len(found.target.cases) * settings.split[0] / sum(settings.split)
     held_out = scans * settings.split[1] / settings.split[0]
-    depth, steps = _mean_depth(found.target, settings), -(-scans // settings.batch_size)
-    batch = scans / steps * depth
+    depth, steps = _mean_depth(found.target, settings.slices), -(-scans // settings.batch_size)
+    batch = scans / steps * (depth + settings.painted_lesions * bool(network.settings["top_slices"]))
     forward, trained = _seconds_per_slice(network, settings, compute, batch)
     step = batch * trained
     if found.source is not None and source_network is not None:
-        examples = min(settings.source_batch_size, len(found.source.cases)) * _mean_depth(found.source, settings)
+        examples = min(settings.source_batch_size, len(found.source.cases)) * _mean_depth(found.source, settings.slices)
         anchors = min(examples, settings.ranked_slices)
         compared = min(batch, settings.ranked_slices) + anchors
         source_forward, source_trained = _seconds_per_slice(source_network, settings, compute, compared)
         step += (anchors + min(settings.validation_batch_size, held_out) * depth) * trained
         step += (examples + compared) * source_trained + TANGENT_COST * (compared * forward + examples * source_forward)
-    minutes = settings.epochs * (steps * step + held_out * depth * forward) / 60
+    scoring = held_out * _mean_depth(found.target, settings.scored_slices) * forward
+    minutes = settings.epochs * (steps * step + scoring) / 60
     duration = f"{minutes / 60:.1f} hours" if minutes > 90 else f"{max(minutes, 1):.0f} min"
     advice = " --preset small is sized for a CPU." if settings.preset == "full" else ""
     logger.info("Estimated duration on this CPU: about %s for %d epochs.%s", duration, settings.epochs, advice)
 
 
-def _mean_depth(labelled: LabelledSet, settings: TrainingSettings) -> float:
-    return sum(min(case.scan.slice_count, settings.slices) for case in labelled.cases) / len(labelled.cases)
+def _mean_depth(labelled: LabelledSet, most: int) -> float:
+    return sum(min(case.scan.slice_count, most) for case in labelled.cases) / len(labelled.cases)
 
 
 def _seconds_per_slice(

@@ -16,13 +16,13 @@ from custom.data.patients import patient_numbers
 from custom.data.preprocessing import Prepared
 from custom.data.scan import Scan
 from custom.errors import InputError
-from custom.evaluation.audit import Audit, examine
 from custom.evaluation.calibration import UNFAMILIAR, UNSURE
 from custom.evaluation.evaluation_report import Scored, write_evaluation_report
 from custom.evaluation.metrics import full_metrics
 from custom.evaluation.predictions import Prediction, reconcile
 from custom.files import write_json
 from custom.networks.model_file import ModelCard
+from custom.workflows.preparation import audited
 from custom.workflows.scoring import ScoringJob
 
 logger = logging.getLogger(__name__)
@@ -45,8 +45,8 @@ class EvaluationJob(ScoringJob):
         cases = [case for case, row in zip(self.cases, predictions, strict=True) if row.label]
         if not cases:
             raise InputError("No scan could be scored. predictions.csv gives the reason for each.")
-        marks = [self.cache.fill(case.scan).marks for case in cases]
-        audit = Audit([examine(case, self.cache(case.scan)) for case in cases])
+        marks = [self.cache.fill(case.scan).marks for case in cases]  # a resumed run may have lost its cache
+        audit = audited(cases, self.cache)
         patients = np.array(patient_numbers(cases, duplicates=audit.pairs))
         scored = Scored(cases, [row for row in predictions if row.label], class_indices(cases, self.card), patients)
         metrics = measure(scored, self.card, len(predictions), recognised(self.card.seen, marks, patients.tolist()))
@@ -54,7 +54,7 @@ class EvaluationJob(ScoringJob):
         if self.report:
             page, evidence_of = self.output / "report.html", self.journal.evidence
             write_evaluation_report(page, scored, metrics, audit, predictions, evidence_of, self.card, self.root)
-        logger.info("%s\n%s%s", audit.text(), "Phantom model: " * self.card.phantom, summary(metrics))
+        logger.info("%s%s", "Phantom model: " * self.card.phantom, summary(metrics))
 
 
 def class_indices(cases: Sequence[Case], card: ModelCard) -> list[int]:

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from custom.data.discovery import scans_to_score
 from custom.data.labels import MAX_CLASSES, Case, label_file_in, read_labelled_set
-from custom.data.patients import patient_numbers
+from custom.data.patients import patients_by_class
 from custom.data.preprocessing import ScanPreprocessing
 from custom.data.scan import Rejected, Scan
 from custom.errors import InputError
 from custom.parallel import default_threads, map_ahead
 
-PREPROCESSING = ScanPreprocessing(size=64, slices=32, window=(-1350, 150))  # decodes what `full` would
+PREPROCESSING = ScanPreprocessing(size=64, slices=96)  # decodes what scoring would
 AUDITED_SLICES = 12
 
 
@@ -56,10 +56,7 @@ def _labelled_cases(location: Path, required: bool) -> list[Case] | None:
         cases = read_labelled_set(location).cases
     except InputError:
         return None
-    patients = Counter(
-        label for label, _ in {*zip((case.label for case in cases), patient_numbers(cases), strict=True)}
-    )
-    return cases if min(patients.values()) >= 3 else None
+    return cases if min(patients_by_class(cases).values()) >= 3 else None
 
 
 def _is_label_file(location: Path) -> bool:
@@ -69,7 +66,7 @@ def _is_label_file(location: Path) -> bool:
 def _audit(cases: Sequence[Case], examples: Sequence[Case]) -> None:
     from custom.evaluation.audit import Audit, Examined, examine  # slow to import
 
-    preprocessing = ScanPreprocessing(PREPROCESSING.size, AUDITED_SLICES, PREPROCESSING.window)
+    preprocessing = ScanPreprocessing(PREPROCESSING.size, AUDITED_SLICES)
 
     def examined(case: Case) -> Examined | None:
         try:

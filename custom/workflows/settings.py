@@ -82,6 +82,9 @@ class TrainingSettings(RunSettings):
     source_batch_size: PositiveInt
     validation_batch_size: PositiveInt
     slices: PositiveInt
+    scored_slices: PositiveInt
+    top_slices: NonNegativeInt
+    painted_lesions: Annotated[float, Field(ge=0, le=8)]
     split: tuple[Positive, Positive, Positive]
     calibration_share: Annotated[float, Field(ge=0, le=0.3)]
     target_sensitivity: Sensitivity | None
@@ -122,6 +125,7 @@ class PretrainingSettings(RunSettings):
 
 class EpisodeSettings(RunSettings):
     slices: PositiveInt
+    top_slices: NonNegativeInt
     folds: Annotated[int, Field(ge=2)]
     episodes: NonNegativeInt
     ways: Annotated[int, Field(ge=2)] | None

@@ -9,7 +9,7 @@ from custom.data.batches import CachedCases
 from custom.data.cache import ScanCache
 from custom.data.labels import MAX_CLASSES, Case, LabelledSet, read_labelled_set
 from custom.data.marks import remembered
-from custom.data.patients import patient_numbers
+from custom.data.patients import patient_numbers, patients_by_class
 from custom.data.preprocessing import ScanPreprocessing
 from custom.data.scan import Failed
 from custom.data.splits import SPLITS, split_by_patient, train_on_straddling_duplicates, with_calibration_part
@@ -40,8 +40,11 @@ class FoundData:
                 "as normal scans, or use --method nosrc."
             )
         self.normal_class = _normal_class(self.classes, normal_class)
+        self.normal = None if self.normal_class is None else self.classes.index(self.normal_class)
         self.takes = "volumes" if self.target.holds_volumes else "slices"
         self.source_classes = self.source.classes if self.source else []
+        source_normal = _normal_class(self.source_classes, None)
+        self.source_normal = None if source_normal is None else self.source_classes.index(source_normal)
         self.source_holds_volumes = self.source is not None and self.source.holds_volumes
         self.phantom = any(case.scan.phantom for case in self.target.cases)
 
@@ -124,9 +127,7 @@ def _read(location: Path, title: str) -> LabelledSet:
 
 def _refuse_patients_as_classes(examples: list[Case]) -> None:
     """Class names go to MLflow, so a folder per patient must not pass for a folder per class."""
-    pairs = {(case.label, patient) for case, patient in zip(examples, patient_numbers(examples), strict=True)}
-    patients = Counter(label for label, _ in pairs)
-    if lone := sorted(label for label, count in patients.items() if count == 1):
+    if lone := sorted(label for label, count in patients_by_class(examples).items() if count == 1):
         raise InputError(
             f"Source class {lone[0]!r} has one patient. The source's folders must be classes, not patients. "
             "If its patients share a DICOM patient ID, give each a folder within the class."

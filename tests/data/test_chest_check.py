@@ -66,7 +66,7 @@ def test_a_trunk_with_neither_lungs_nor_chest_landmarks_is_skipped_but_a_consoli
 def test_lung_masked_pictures_are_a_chest_and_keep_both_lungs(phantom, tmp_path):
     assert outcome_as_pictures(np.where(phantom.lungs, phantom.voxels, -2000), tmp_path) == ("ok", "")
     middle = outcomes(tmp_path, whole=True)[0].pixels[3]
-    assert (middle[:, :20] > 0).mean() > 0.3 < (middle[:, -20:] > 0).mean() and middle[0, 0] == 0
+    assert all(0.2 < (half < 200).mean() < 0.5 for half in np.hsplit(middle, 2)) and middle[0, 0] == 255
 
 
 @needs_real_ct

@@ -8,7 +8,7 @@ from custom.data.preprocessing import ScanPreprocessing
 from tests.encodings import ENCODINGS, Truth, plain
 from tests.support import REAL_CT, needs_real_ct, read_rows, run_config
 
-PREPROCESSING = ScanPreprocessing(size=128, slices=12, window=(-1350, 150))
+PREPROCESSING = ScanPreprocessing(size=128, slices=12)
 
 
 def prepared(folder):

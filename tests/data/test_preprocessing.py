@@ -14,7 +14,7 @@ from custom.data.phantom_sets import dicom_slices, nifti_image, write_dicom
 from custom.data.phantoms import chest_phantom
 from custom.data.preprocessing import ScanPreprocessing
 
-PREPROCESSING = ScanPreprocessing(size=64, slices=8, window=(-1350, 150))
+PREPROCESSING = ScanPreprocessing(size=64, slices=8)
 
 
 @pytest.fixture(scope="module")
@@ -44,15 +44,14 @@ def test_slices_cover_the_lungs_and_leave_out_a_long_abdomen(phantom, tmp_path):
     assert abs(indices[0] - lungs[0]) <= 3 and abs(indices[-1] - lungs[-1]) <= 3
 
 
-def test_the_crop_removes_the_field_of_view_and_the_window_sets_the_grey(phantom, tmp_path):
+def test_the_crop_removes_the_field_of_view(phantom, tmp_path):
     wide = np.pad(phantom.voxels, ((0, 0), (20, 44), (50, 14)), constant_values=-1000)
     tight, loose = (
         PREPROCESSING(saved(tmp_path / f"{len(voxels[0])}.nii", voxels, phantom.spacing)).pixels.astype(float)
         for voxels in (phantom.voxels, wide)
     )
     assert np.abs(tight - loose).mean() < 8
-    assert tight[:, 0, 0] == pytest.approx(255 * 350 / 1500, abs=4)  # air, in the corner
-    assert tight[:, 32, [2, -3]].min() > 180  # the body reaches both sides
+    assert np.flatnonzero((tight < 150).any(axis=(0, 1)))[[0, -1]] == pytest.approx([7, 56], abs=2)  # 0.78 of the body
 
 
 def test_the_cache_decodes_once_and_notices_a_change_that_keeps_size_and_date(phantom, tmp_path, monkeypatch):
@@ -67,7 +66,7 @@ def test_the_cache_decodes_once_and_notices_a_change_that_keeps_size_and_date(ph
     saved(path, phantom.voxels[..., ::-1], phantom.spacing)
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert cache.fill(scan).content != first
-    other = ScanCache(cache.folder, ScanPreprocessing(32, 8, (-1350, 150)))
+    other = ScanCache(cache.folder, ScanPreprocessing(32, 8))
     other.fill(scan)
     assert (other(scan).pixels.shape, cache(scan).pixels.shape) == ((8, 32, 32), (8, 64, 64))
 
@@ -83,12 +82,24 @@ def test_each_pass_holds_every_scan_once_and_classes_weigh_the_same(phantom_sets
     assert (dataset.class_weights() * torch.tensor([2, 6, 6])).tolist() == pytest.approx([14 / 3] * 3)
 
 
+def test_steps_see_other_slices_of_a_scan_each_time_and_the_same_when_repeated(phantom_sets, tmp_path):
+    labelled, cache = read_labelled_set(phantom_sets["dataset_dir"]), ScanCache(tmp_path, PREPROCESSING)
+    dataset = CachedCases(labelled.cases[:1], labelled.classes, cache)
+    cache.fill(dataset.scans[0])
+    stream, whole = BatchStream(dataset, 1, [0], slices=3), dataset.batch([0]).slices
+    seen = [
+        [int((whole == one).flatten(1).all(1).nonzero()) for one in stream[step].slices] for step in [*range(30), 0]
+    ]
+    assert seen[0] == seen[-1] and {index for step in seen for index in step} == set(range(8))
+    assert all(set(np.diff(step)) <= {2, 3} and len(step) == 3 for step in seen)
+
+
 def test_augmentation_treats_a_scans_slices_alike_and_never_mixes_scans():
     torch.manual_seed(0)
     lengths, pattern = torch.tensor([3, 2, 4] * 4), torch.randint(256, (1, 1, 16, 16), dtype=torch.uint8)
-    moved = ScanAugmentation()(Batch(pattern.repeat(36, 1, 1, 1), lengths, None, None)).slices
+    moved = ScanAugmentation(noise=0)(Batch(pattern.repeat(36, 1, 1, 1), lengths, None, None)).slices
     assert torch.equal(moved.unique_consecutive(dim=0, return_counts=True)[1], lengths)
     numbered = torch.arange(36, dtype=torch.uint8).view(-1, 1, 1, 1).expand(-1, 1, 16, 16)
-    order = ScanAugmentation(0, 0, 0, 0, 0)(Batch(numbered, lengths, None, None)).slices[:, 0, 0, 0]
+    order = ScanAugmentation(*[0] * 8)(Batch(numbered, lengths, None, None)).slices[:, 0, 0, 0]
     assert order.tolist() != list(range(36))
     assert torch.cat([scan.sort().values for scan in order.split(lengths.tolist())]).tolist() == list(range(36))

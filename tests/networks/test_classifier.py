@@ -8,20 +8,23 @@ from custom.networks import ScanClassifier, SliceEncoder
 from custom.networks.model_file import ModelCard, ModelFile, save_model
 
 
-def classifier(pooling="lstm"):
-    return ScanClassifier(SliceEncoder("test_resnet", pretrained=False), 3, pooling, dropout=0)
+def classifier(pooling="lstm", top_slices=2):
+    return ScanClassifier(
+        SliceEncoder("test_resnet", pretrained=False), 3, pooling, dropout=0, normal=1, top_slices=top_slices
+    )
 
 
 def card_of(network, **changes):
     return ModelCard(["a", "b", "c"], None, "volumes", False, network.settings, {}, **changes)
 
 
+@pytest.mark.parametrize("top_slices", [0, 2])
 @pytest.mark.parametrize("pooling", ["lstm", "mean"])
-def test_neither_padding_nor_other_scans_change_the_answer_even_in_training(pooling):
+def test_neither_padding_nor_other_scans_change_the_answer_even_in_training(pooling, top_slices):
     torch.manual_seed(0)
-    network, scans = classifier(pooling).train(), torch.rand(2, 1, 7, 32, 32)
+    network, scans = classifier(pooling, top_slices).train(), torch.rand(2, 1, 7, 32, 32)
     alone = network(scans[:1, :, :3])
-    assert not torch.allclose(network(scans[:1]), alone, atol=1e-4)
+    assert not torch.allclose(network(scans[:1]), alone, atol=1e-5)
     scans[0, :, 3:] = torch.nan
     torch.testing.assert_close(network(scans, torch.tensor([3, 7]))[:1], alone)
 
@@ -67,10 +70,13 @@ def test_nan_weights_never_replace_a_model(tmp_path):
     assert (tmp_path / "model.pt").read_bytes() == good
 
 
-def test_foreign_and_newer_files_are_refused(tmp_path):
+def test_foreign_older_and_newer_files_are_refused(tmp_path):
     network = classifier()
     torch.save(network.state_dict(), tmp_path / "foreign.pt")
     save_model(tmp_path / "newer.pt", network, card_of(network, format_version=99))
+    save_model(tmp_path / "older.pt", network, card_of(network, format_version=1))
+    with pytest.raises(InputError, match="Train it again"):
+        ModelFile(tmp_path / "older.pt")
     with pytest.raises(InputError, match="not from this bundle"):
         ModelFile(tmp_path / "foreign.pt")
     with pytest.raises(InputError, match="newer release"):

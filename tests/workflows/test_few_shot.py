@@ -59,15 +59,17 @@ def test_what_a_fit_may_not_see_cannot_change_it(protocol, method, phantom_sets,
     asked, *rest = engine.tested()
     expected, cases = engine.logits[0, 0, asked].clone(), engine.tuner.cases
     hidden = set(range(18)) - {asked, *engine.last_support} if protocol == "strict" else set(rest)
-    intact, spoiled = cases.cache, {cases.scans[row].identity() for row in hidden}
+    intact, spoiled = cases.cache.pixels, {cases.scans[row].identity() for row in hidden}
 
     def noisy(scan):
-        prepared = intact(scan)
-        if scan.identity() in spoiled:
-            prepared.pixels[:] = np.random.default_rng(0).integers(256, size=prepared.pixels.shape)
-        return prepared
+        pixels = intact(scan)
+        return (
+            np.random.default_rng(0).integers(256, size=pixels.shape, dtype=np.uint8)
+            if scan.identity() in spoiled
+            else pixels
+        )
 
-    cases.cache, earlier = noisy, engine.logits.clone()
+    cases.cache.pixels, earlier = noisy, engine.logits.clone()
     engine._iteration(engine, [(0, 0)])
     assert engine.logits[0, 0, asked].equal(expected) and not engine.logits.equal(earlier)
     assert engine.labels_used[0, 0, 0] == 6 if protocol == "strict" else engine.labels_used[0, 0, 0] > 6

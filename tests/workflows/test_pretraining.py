@@ -33,7 +33,7 @@ def test_a_killed_run_resumes_with_its_queue_to_the_same_encoder(phantom_sets, t
 
 
 def test_deeplesion_pictures_are_read_in_hu_and_masks_and_broken_files_are_left_out(tmp_path, caplog):
-    voxels = chest_phantom("covid", np.random.default_rng(0), slices=20).voxels
+    voxels, lungs, *_ = chest_phantom("normal", np.random.default_rng(0), slices=20)
     (folder := tmp_path / "data/000001_01_01").mkdir(parents=True)
     for index, pixels in enumerate(voxels):
         Image.fromarray((pixels.astype(int) + 32768).astype(np.uint16)).save(folder / f"{index:03d}.png")
@@ -43,8 +43,10 @@ def test_deeplesion_pictures_are_read_in_hu_and_masks_and_broken_files_are_left_
     assert "cut.png cannot be read" in caplog.text and "mask.png: a mask" in caplog.text
     slices = parser.get_parsed_content("data").slices
     assert len(slices) == len(parser.get_parsed_content("network").queue.keys) == 20
-    air = slices.batch([10]).slices[0, 0, 0, 0].item()
-    assert air == pytest.approx((1350 - 1000) / 1500 * 255, abs=4)
+    drawn = slices.batch([10]).slices
+    assert drawn[drawn < 100].median().item() == pytest.approx(
+        (1050 + np.median(voxels[10][lungs[10]])) / 900 * 255, abs=15
+    )
 
 
 def test_slices_are_streamed_from_the_right_scans(pretraining):

@@ -1,0 +1,69 @@
+"""From the features of a scan's slices to its class."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+
+def padded(features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    """Slice features [N, D] of scans laid end to end to [B, S, D], and which of those slices are real, [B, S]."""
+    sizes: list[int] = lengths.tolist()
+    sequences = pad_sequence(list(features.split(sizes)), batch_first=True)
+    return sequences, torch.arange(sequences.shape[1], device=features.device) < lengths.to(features.device)[:, None]
+
+
+def highest(scores: Tensor, real: Tensor, count: int) -> Tensor:
+    """Which of the `real` slices are among their scan's `count` with the highest `scores`, [B, S]."""
+    ranks = scores.masked_fill(~real, -torch.inf).argsort(dim=1, descending=True).argsort(dim=1)
+    return real & (ranks < count)
+
+
+def weighted_mean(sequences: Tensor, weights: Tensor) -> Tensor:
+    """[B, S, D] and [B, S] to [B, D]."""
+    weights = weights.to(sequences.dtype)[..., None]
+    return (sequences * weights).sum(dim=1) / weights.sum(dim=1)
+
+
+class ScanHead(nn.Module):
+    """Slice features [N, width] of scans laid end to end, and their lengths [B], to logits [B, classes].
+
+    With a `normal` class and `top_slices`, it asks two questions. Is the scan diseased? The `finder` scores each
+    slice alone, and the highest scores decide, however many slices are healthy. Which disease? That is pooled from
+    the slices that look diseased. The normal class's logit is then its log odds.
+    """
+
+    centre: Tensor
+    spread: Tensor
+
+    def __init__(
+        self, width: int, classes: int, pooling: str, hidden_size: int, dropout: float, normal: int, top_slices: int
+    ) -> None:
+        super().__init__()
+        self.normal, self.top_slices = normal, top_slices
+        self.register_buffer("centre", torch.zeros(width))
+        self.register_buffer("spread", torch.ones(width))
+        self.finder = nn.Linear(width, 1) if top_slices else None
+        self.lstm = nn.LSTM(width, hidden_size, batch_first=True) if pooling == "lstm" else None
+        self.dropout = nn.Dropout(dropout)
+        self.linear = nn.Linear(width if self.lstm is None else hidden_size, classes - bool(top_slices))
+        for layer in filter(None, [self.finder, self.linear]) if top_slices else ():
+            nn.init.normal_(layer.weight, std=1e-3)  # few steps follow, and would not undo a larger random start
+
+    def standardise_like(self, features: Tensor) -> None:
+        """All CT slices look alike to a fresh encoder; without centring, what they share drowns what differs."""
+        deviation = features.std(dim=0, correction=0)
+        self.centre.copy_(features.mean(dim=0))
+        self.spread.copy_(deviation + 0.1 * deviation.mean() + 1e-6)
+
+    def forward(self, features: Tensor, lengths: Tensor) -> Tensor:
+        # Layer norm keeps the scale steady while the encoder drifts from where the features were standardised.
+        standard = nn.functional.layer_norm((features - self.centre) / self.spread, [features.shape[1]])
+        slices, real = padded(standard, lengths)
+        states = slices if self.lstm is None else self.lstm(slices)[0]  # forwards only, so padding reaches no slice
+        if self.finder is None:
+            return self.linear(self.dropout(weighted_mean(states, real)))
+        scores = self.finder(self.dropout(slices))
+        diseased = weighted_mean(scores, highest(scores[..., 0], real, self.top_slices))
+        suspicion = nn.functional.logsigmoid(scores[..., 0].detach()).masked_fill(~real, -torch.inf).softmax(dim=1)
+        kinds = self.linear(self.dropout(weighted_mean(states, suspicion))).log_softmax(dim=1)
+        return torch.cat([kinds[:, : self.normal], -diseased, kinds[:, self.normal :]], dim=1)
