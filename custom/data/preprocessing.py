@@ -45,11 +45,13 @@ class ScanPreprocessing:
         size: side of the square that each slice's body is stretched to.
         slices: the most slices kept from a scan; None keeps them all.
         window: the HU that become black and white. A picture's HU are estimated from its air and muscle.
+        lungs_only: False keeps the body and a picture's own grey values, and with them their shortcuts.
     """
 
     size: int
     slices: int | None
     window: Sequence[float] = LUNG_WINDOW
+    lungs_only: bool = True
 
     def settings(self) -> dict[str, Any]:
         return asdict(self)
@@ -84,14 +86,17 @@ class ScanPreprocessing:
         rendered, marks = [], marks_of(outlines)
         for index in indices:
             pixels, outline = probed.get(index) or _outlined(volume.read(index), volume)
-            rendered.append(
-                rendering.render(pixels, outline, rendering.crop_box(outline, outlines), self.window, self.size)
-            )
+            rendered.append(self._render(pixels, outline, outlines))
             marks += [] if index in probed else marks_of([outline])
         gap_slices, gap_mm = sampling.largest_gap(depths, indices, first, last)
         gaps, masked = (gap_slices, round(gap_mm, 1) if placed else None), np.mean([one.masked for one in outlines])
         levels = _levels(read, volume.hounsfield)
         return Prepared(np.stack(rendered), indices, doubts, *gaps, marks, read[0].shape, float(masked), levels)
+
+    def _render(self, pixels: np.ndarray, outline: anatomy.Outline, probed: list[anatomy.Outline]) -> np.ndarray:
+        if not self.lungs_only:
+            return rendering.render_plainly(pixels, outline, self.window, self.size)
+        return rendering.render(pixels, outline, rendering.crop_box(outline, probed), self.window, self.size)
 
 
 def _levels(slices: Sequence[np.ndarray], hounsfield: bool) -> list[float]:

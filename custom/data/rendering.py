@@ -24,6 +24,13 @@ def render(pixels: np.ndarray, outline: Outline, box: Box, window: Sequence[floa
     return (255.5 - 255 * cropped(darkness, box, size) * cropped(inside, box, size)).astype(np.uint8)
 
 
+def render_plainly(pixels: np.ndarray, outline: Outline, window: Sequence[float], size: int) -> np.ndarray:
+    """The whole body, with a picture's grey values as they are."""
+    black, white = window if outline.grey is None else (0, 1)
+    grey = (np.clip(pixels, black, white) - black) / np.float32(white - black)
+    return (255 * cropped(grey, outline.box(), size) + 0.5).astype(np.uint8)
+
+
 def crop_box(outline: Outline, probed: Sequence[Outline]) -> Box:
     """The body's box. For cut-out lungs it is estimated from the widest among the scan's `probed` slices."""
     if not outline.masked:

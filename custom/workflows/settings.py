@@ -63,6 +63,7 @@ class RunSettings(Settings):
     seed: Annotated[int, Field(ge=0, lt=2**32)]
     image_size: Annotated[int, Field(ge=32, le=1024)]
     window: tuple[float, float]
+    lungs_only: bool
     backbone: str
     pretrained: bool
     frozen_stages: NonNegativeInt

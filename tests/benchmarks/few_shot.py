@@ -29,7 +29,7 @@ COVID_CT = REAL_CT / "covid-ct"
 ROWS = [("imagenet", "frozen"), ("moco", "frozen"), ("imagenet", "prototypical"), ("moco", "prototypical")]
 ROWS += [("imagenet", "supervised")]
 RUNS = [f"{start}-{method}-{protocol}" for protocol in ("paper", "strict") for start, method in ROWS]
-RUNS += ["imagenet-linear-paper", "moco-prototypical-paper-192px", "moco-prototypical-paper-medseg"]
+RUNS += ["imagenet-linear-paper", "imagenet-prototypical-paper-plain", "moco-prototypical-paper-medseg"]
 
 
 def covid_ct():
@@ -71,7 +71,7 @@ def cross_validate(output, name):
         "output_dir": output / name,
     }
     flags |= {"encoder": moco_encoder(output)} if start == "moco" else {}
-    flags |= {"image_size": 192} if "192px" in extra else {}
+    flags |= {"lungs_only": False} if "plain" in extra else {}
     parser = run_config("fewshot", **flags, **({"shots": [1, 5], "draws": 10} if protocol == "strict" else {}))
     engine, data = parser.get_parsed_content("train#trainer"), parser.get_parsed_content("data")
     official = {str(row["path"]) for row in covid_ct() if row["split"] == "test"}
