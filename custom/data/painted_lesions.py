@@ -9,18 +9,18 @@ from torch.nn import functional
 
 from custom.data.batches import SOME_DISEASE, Batch
 
-RADII = (1 / 26, 1 / 7)  # shares of the slice
+RADII = (1 / 26, 1 / 6)  # shares of the slice
 OPACITIES = (0.25, 0.85)  # shares of the way from lung to tissue
 LEAST_VISIBLE = 5e-4  # mean grey added, as a share of white
 
 
 @dataclass
 class PaintedLesions:
-    """Adds painted slices to a batch, each as a scan of its own with the label `SOME_DISEASE`.
+    """Adds pairs of slices to a batch, each as a scan of its own: one as it is, one painted and `SOME_DISEASE`.
 
     Args:
         normal: the index of the healthy class.
-        share: painted slices for each scan of the batch.
+        share: pairs for each scan of the batch.
     """
 
     normal: int
@@ -35,15 +35,15 @@ class PaintedLesions:
         added = (1 - before) * _opacity(before)
         unchanged = healthy[chosen] & (added.mean(dim=(1, 2, 3)) < LEAST_VISIBLE)
         return Batch(
-            torch.cat([batch.slices, ((before + added) * 255).round().to(torch.uint8)]),
-            torch.cat([batch.lengths, batch.lengths.new_ones(count)]),
-            torch.cat([batch.labels, torch.where(unchanged, self.normal, SOME_DISEASE)]),
-            torch.cat([batch.rows, batch.rows[owners[chosen]]]),
+            torch.cat([batch.slices, batch.slices[chosen], ((before + added) * 255).round().to(torch.uint8)]),
+            torch.cat([batch.lengths, batch.lengths.new_ones(2 * count)]),
+            torch.cat([batch.labels, batch.labels[owners[chosen]], torch.where(unchanged, self.normal, SOME_DISEASE)]),
+            torch.cat([batch.rows, batch.rows[owners[chosen]].repeat(2)]),
         )
 
 
 def _opacity(slices: Tensor) -> Tensor:
-    """One ragged, mottled patch a slice, [N, 1, H, W]. All but lung is already white, so it needs no lung mask."""
+    """One patch a slice, [N, 1, H, W]. It is ragged and mottled, since a smooth one looks like the diaphragm's dome."""
     count, size = len(slices), slices.shape[-1]
 
     def uniform(low: float, high: float) -> Tensor:
@@ -57,5 +57,6 @@ def _opacity(slices: Tensor) -> Tensor:
     places = torch.linspace(0, 1, size, device=slices.device)
     down, across = places[:, None] - (cell // 16 + uniform(0, 1)) / 16, places - (cell % 16 + uniform(0, 1)) / 16
     distance = torch.hypot(down * uniform(0.7, 1.4), across * uniform(0.7, 1.4)) / uniform(*map(math.log, RADII)).exp()
-    patch = ((1 - distance + 0.25 * mottling(16)) * uniform(1.5, 4) + 0.5).clamp(0, 1)
-    return patch * (uniform(*OPACITIES) * (1 + uniform(0.1, 0.4) * mottling(48))).clamp(0, 1)
+    roughness = uniform(0.15, 0.4)
+    patch = ((1 - distance + roughness * mottling(16)) * uniform(0.4, 2.5).exp() + 0.5).clamp(0, 1)
+    return patch * (uniform(*OPACITIES) * (1 + roughness * mottling(48))).clamp(0, 1)

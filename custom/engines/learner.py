@@ -13,10 +13,6 @@ from custom.data.batches import SOME_DISEASE, Batch
 from custom.engines.compute import Parameters
 from custom.networks import ScanClassifier
 
-# A painted lesion counts for less than a real one, and need only raise suspicion: some are fainter than healthy
-# lung can look, and calling those diseased would take normal scans with them.
-PAINTED_WEIGHT, PAINTED_MARGIN = 0.5, 2.5
-
 
 def trainable(module: nn.Module) -> Parameters:
     return {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
@@ -77,5 +73,5 @@ class Learner:
 
     def _cross_entropy(self, logits: Tensor, batch: Batch) -> Tensor:
         losses = cross_entropy(logits, batch.labels, self.class_weights, reduction="none", ignore_index=SOME_DISEASE)
-        painted = PAINTED_WEIGHT * softplus(logits[:, self.network.head.normal] - PAINTED_MARGIN)
+        painted = softplus(logits[:, self.network.head.normal])  # that logit is the log odds of health
         return torch.where(batch.labels == SOME_DISEASE, painted, losses)

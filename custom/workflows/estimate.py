@@ -29,7 +29,7 @@ def announce_duration(
     scans = len(found.target.cases) * settings.split[0] / sum(settings.split)
     held_out = scans * settings.split[1] / settings.split[0]
     depth, steps = _mean_depth(found.target, settings.slices), -(-scans // settings.batch_size)
-    batch = scans / steps * (depth + settings.painted_lesions * bool(network.settings["top_slices"]))
+    batch = scans / steps * (depth + 2 * settings.painted_lesions * bool(network.settings["top_slices"]))
     forward, trained = _seconds_per_slice(network, settings, compute, batch)
     step = batch * trained
     if found.source is not None and source_network is not None:

@@ -134,7 +134,7 @@ def few_slices(output_dir, folds=FOLDS):
 
 
 def smallest_lesion(output_dir, model, diameters=(0, 6, 10, 15, 20, 25, 30, 40, 60), trials=5):
-    """A ball of ground glass, in one of five places, in phantoms of 300 slices of about 1 mm."""
+    """A smooth ball of ground glass, in one of five places, in phantoms of 300 slices of about 1 mm."""
     folder = Path(output_dir).resolve() / "lesions"
     folder.mkdir(parents=True, exist_ok=True)
     for trial in range(trials):

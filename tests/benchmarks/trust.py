@@ -56,6 +56,9 @@ def at_home(output, classes, folds=range(FOLDS)):
     print(f"review {1 - ok.mean():.3f}; wrong: {wrong.sum()} of {len(rows)}, and {wrong[ok].sum()} of {ok.sum()} ok")
     mixed = (probabilities.argmax(axis=1) == classes.index("Normal")) != (truth == classes.index("Normal"))
     print(f"of the wrong answers, {mixed.sum()} confuse health and disease")
+    missed, confidence = mixed & (truth != classes.index("Normal")), probabilities.max(axis=1)
+    print(f"diseased scans called normal: {missed.sum()}, and {missed[ok].sum()} of them ok")
+    print(f"wrong among the surest 85%: {wrong[confidence > np.quantile(confidence, 0.15)].mean():.3f}")
 
 
 def elsewhere(output, fold):

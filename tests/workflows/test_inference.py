@@ -74,7 +74,7 @@ def test_the_unsampled_gap_is_reported_and_all_slices_closes_it(infer, export):
     phantom = chest_phantom("normal", np.random.default_rng(0), slices=40)
     save_nifti(nifti_image(phantom.voxels[8:-7], phantom.spacing), export)  # 25 slices of 8 mm, all with lung
     columns = ("slices", "slices_scored", "largest_gap_slices", "largest_gap_mm")
-    assert [infer()[0][0][column] for column in columns] == ["25", "4", "7", "56.0"]
+    assert [infer(slices=4)[0][0][column] for column in columns] == ["25", "4", "7", "56.0"]
     assert [infer(slices="all")[0][0][column] for column in columns] == ["25", "25", "0", "0.0"]
 
 
