@@ -69,7 +69,7 @@ def test_with_no_source_it_trains_alone_and_a_phantom_run_never_displaces_a_real
     flags = {**TINY, "epochs": 1, "bundle_root": tmp_path, "dataset_dir": phantom_sets["dataset_dir"]}
     assert run_config("train", **flags).get_parsed_content("settings").method == "nosrc"
     first = (tmp_path / "models/model.pt").read_bytes()
-    run_config("train", **flags, seed=1, pooling="mean")
+    run_config("train", **flags, seed=1, pooling="lstm")
     assert [file.read_bytes() for file in tmp_path.glob("models/earlier/*/model.pt")] == [first]
 
     model = torch.load(tmp_path / "models/model.pt")
