@@ -31,14 +31,15 @@ class PaintedLesions:
         owners = torch.repeat_interleave(batch.lengths).to(batch.labels.device)
         healthy, aerated = batch.labels[owners] == self.normal, 255 - batch.slices[:, 0, ::4, ::4].float().mean((1, 2))
         chosen = torch.multinomial(aerated.sqrt() * healthy + 1e-6, count, replacement=True)
-        before = batch.slices[chosen] / 255
+        plain, scans = batch.slices[chosen], owners[chosen]
+        before = plain / 255
         added = (1 - before) * _opacity(before)
         unchanged = healthy[chosen] & (added.mean(dim=(1, 2, 3)) < LEAST_VISIBLE)
         return Batch(
-            torch.cat([batch.slices, batch.slices[chosen], ((before + added) * 255).round().to(torch.uint8)]),
+            torch.cat([batch.slices, plain, ((before + added) * 255).round().to(torch.uint8)]),
             torch.cat([batch.lengths, batch.lengths.new_ones(2 * count)]),
-            torch.cat([batch.labels, batch.labels[owners[chosen]], torch.where(unchanged, self.normal, SOME_DISEASE)]),
-            torch.cat([batch.rows, batch.rows[owners[chosen]].repeat(2)]),
+            torch.cat([batch.labels, batch.labels[scans], torch.where(unchanged, self.normal, SOME_DISEASE)]),
+            torch.cat([batch.rows, batch.rows[scans].repeat(2)]),
         )
 
 

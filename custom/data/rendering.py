@@ -18,7 +18,7 @@ def render(pixels: np.ndarray, outline: Outline, box: Box, window: Sequence[floa
     """`pixels` [H, W], in HU or display grey, to uint8 [size, size]: `window` in HU, and white outside the body."""
     body = outline.body if outline.masked or outline.is_whole else np.ones_like(outline.body)
     inside = ndimage.minimum_filter(body, 3 if outline.masked else 5)  # without the blur at the edge
-    air, muscle = (AIR_HU, MUSCLE_HU) if outline.grey is None else _levels(outline.grey, outline, body, inside)
+    air, muscle = (AIR_HU, MUSCLE_HU) if outline.grey is None else _air_and_muscle(outline.grey, outline, body, inside)
     black, white = (np.float32(air + (muscle - air) * (hu - AIR_HU) / (MUSCLE_HU - AIR_HU)) for hu in window)
     darkness = (white - np.clip(pixels, black, white)) / (white - black)
     return (255.5 - 255 * cropped(darkness, box, size) * cropped(inside, box, size)).astype(np.uint8)
@@ -42,7 +42,7 @@ def crop_box(outline: Outline, probed: Sequence[Outline]) -> Box:
     return left, top, right, bottom
 
 
-def _levels(grey: np.ndarray, outline: Outline, body: np.ndarray, inside: np.ndarray) -> tuple[float, float]:
+def _air_and_muscle(grey: np.ndarray, outline: Outline, body: np.ndarray, inside: np.ndarray) -> tuple[float, float]:
     """A picture's grey values for air and for muscle, which a window moves and a lesion does not."""
     tissue = grey[inside & outline.body & ~outline.lungs]
     muscle = float(np.percentile(tissue, 75)) if len(tissue) else 1.0

@@ -46,8 +46,9 @@ class ScanHead(nn.Module):
         self.lstm = nn.LSTM(width, hidden_size, batch_first=True) if pooling == "lstm" else None
         self.dropout = nn.Dropout(dropout)
         self.linear = nn.Linear(width if self.lstm is None else hidden_size, classes - bool(top_slices))
-        for layer in filter(None, [self.finder, self.linear]) if top_slices else ():
-            nn.init.normal_(layer.weight, std=1e-3)  # few steps follow, and would not undo a larger random start
+        if self.finder is not None:  # few steps follow, and would not undo a larger random start
+            nn.init.normal_(self.finder.weight, std=1e-3)
+            nn.init.normal_(self.linear.weight, std=1e-3)
 
     def standardise_like(self, features: Tensor) -> None:
         """All CT slices look alike to a fresh encoder; without centring, what they share drowns what differs."""

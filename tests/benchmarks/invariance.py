@@ -1,6 +1,6 @@
 """What should not change a model's answer, and what should. All but the phantoms use the models of `trust`.
 
-python -m tests.benchmarks.invariance pictures|windows|few_slices OUTPUT_DIR [--folds 0,1]
+python -m tests.benchmarks.invariance pictures|windows|few_slices OUTPUT_DIR
 python -m tests.benchmarks.invariance smallest_lesion OUTPUT_DIR MODEL
 """
 
@@ -16,9 +16,9 @@ from custom.data import anatomy
 from custom.data.discovery import find_scans
 from custom.data.phantom_sets import nifti_image
 from custom.data.phantoms import chest_phantom
+from tests.benchmarks.trust import FOLDS
 from tests.support import REAL_CT, read_rows, run_config
 
-FOLDS = tuple(range(5))
 LUNG_WINDOWS = {"L-600-W1500": (-1350, 150), "L-600-W1200": (-1200, 0), "L-500-W1400": (-1200, 200)}
 CHESTS = ("COVID-CT-MD-P002", "LIDC-IDRI-0001", "Lung_Dx-A0002")
 
@@ -63,9 +63,9 @@ def held_out(output, fold):
     return [row for row in read_rows(output / f"lists/{fold}.csv") if row["split"] == "test"]
 
 
-def pictures(output_dir, folds=FOLDS):
+def pictures(output_dir):
     output, answers, truth = Path(output_dir).resolve(), {name: [] for name in CHANGES}, []
-    for fold in folds:
+    for fold in range(FOLDS):
         cases, folder = held_out(output, fold), output / f"changed{fold}"
         for name, change in CHANGES.items():
             for number, case in enumerate(cases):
@@ -84,7 +84,7 @@ def pictures(output_dir, folds=FOLDS):
         print(name, wrong, len(rows) - len(pairs), len(changed), health, unnoticed, sep=" | ")
 
 
-def windows(output_dir, folds=FOLDS):
+def windows(output_dir):
     output, names = Path(output_dir).resolve(), []
     for study in CHESTS:
         for number, scan in enumerate(find_scans(REAL_CT / "hospital" / study)):
@@ -98,7 +98,7 @@ def windows(output_dir, folds=FOLDS):
                 (folder / "DICOM").mkdir()
                 for index, file in enumerate(scan.files):
                     (folder / "DICOM" / str(index)).symlink_to(file)
-    for fold in folds:
+    for fold in range(FOLDS):
         rows = score(output / "exports", output / f"fold{fold}/model.pt", f"scored{fold}")
         for name in names:
             found = [rows[f"{name}/{form}"] for form in ("DICOM", *LUNG_WINDOWS)]
@@ -112,10 +112,10 @@ def matched(slices, host):
     return [host_air + (grey - air) * (host_tissue - host_air) / (tissue - air) for grey in slices]
 
 
-def few_slices(output_dir, folds=FOLDS):
+def few_slices(output_dir):
     """Each held-out scan gives three neighbouring slices to a held-out normal scan of another patient."""
     output, generator, found = Path(output_dir).resolve(), np.random.default_rng(0), {"diseased": [], "normal": []}
-    for fold in folds:
+    for fold in range(FOLDS):
         cases, folder = held_out(output, fold), output / f"inserted{fold}"
         for number, donor in enumerate(cases):
             hosts = [case for case in cases if case["label"] == "Normal" and case["patient"] != donor["patient"]]

@@ -26,13 +26,13 @@ from tests.support import REAL_CT, read_rows, run_config
 FOLDS = 5
 
 
-def train_folds(output, only=range(FOLDS)):
+def train_folds(output):
     labelled, preprocessing = read_labelled_set(REAL_CT / "cc-ccii-128"), ScanPreprocessing(128, 12)
     cases, audit = labelled.cases, Audit([examine(case, preprocessing(case.scan)) for case in labelled.cases])
     patients = np.array(patient_numbers(cases, duplicates=audit.pairs))
     labels = np.array([labelled.classes.index(case.label) for case in cases])
     folds = patient_folds(labels, patients, patients > 0, FOLDS, seed=0)
-    for fold in only:
+    for fold in range(FOLDS):
         splits = np.where(folds == fold, "test", "train")
         rows = [(case.scan.path, case.label, *rest) for case, *rest in zip(cases, patients, splits, strict=True)]
         write_bytes(output / f"lists/{fold}.csv", csv_bytes([("path", "label", "patient", "split"), *rows]))
@@ -42,8 +42,8 @@ def train_folds(output, only=range(FOLDS)):
     return labelled.classes
 
 
-def at_home(output, classes, folds=range(FOLDS)):
-    rows = [row | {"fold": fold} for fold in folds for row in read_rows(output / f"fold{fold}/predictions.csv")]
+def at_home(output, classes):
+    rows = [row | {"fold": fold} for fold in range(FOLDS) for row in read_rows(output / f"fold{fold}/predictions.csv")]
     truth = np.array([classes.index(Path(row["path"]).parts[-3]) for row in rows])
     probabilities = np.array([[float(row[f"p_{name}"]) for name in classes] for row in rows])
     print({name: round(value, 3) for name, value in headline_metrics(truth, probabilities).items()})
