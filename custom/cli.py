@@ -1,5 +1,6 @@
 """`pneumonia-ct`: what is not a bundle workflow."""
 
+import logging.config
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +50,33 @@ def adapt(checkpoint: str, dataset_dir: str, output_dir: str, **settings: Any) -
     _run("adapt.json", **{flag: str(as_path(flag, path)) for flag, path in paths.items()}, **settings)
 
 
+@fire.decorators.SetParseFn(str, "dataset_dir", "source_dir", "output_dir")
+def compare(
+    dataset_dir: str,
+    output_dir: str,
+    methods: Any = None,
+    seeds: Any = None,
+    folds: int | None = None,
+    sweep: Any = None,
+    **settings: Any,
+) -> None:
+    """Train methods on the same splits, and tabulate them. Other flags are settings of train.json.
+
+    Args:
+        methods: such as nosrc,screened,cdrs. The others are tested against the first.
+        seeds: each draws a split; 0,1,2,3,4 by default, or 0 with --folds.
+        folds: test every patient once, in this many folds.
+        sweep: values to choose among, such as '{transfer_weight: [0.01, 0.1, 1]}'.
+    """
+    from custom.workflows.comparing import Comparison
+    from custom.workflows.settings import ComparisonSettings
+
+    logging.config.fileConfig(BUNDLE / "configs" / "logging.conf", disable_existing_loggers=False)
+    seeds = seeds if seeds is not None else [0] if folds else list(range(5))
+    plan = ComparisonSettings.checked(methods=methods, seeds=seeds, folds=folds, sweep=sweep or {})
+    Comparison(BUNDLE / "configs" / "train.json", output_dir, plan, {"dataset_dir": dataset_dir, **settings}).run()
+
+
 @fire.decorators.SetParseFn(str, "folder", "source_dir")
 def inspect(folder: str, slices: bool = False, source_dir: str | None = None) -> None:
     """List what inference would score or skip in a folder, and why. With --slices, each image is a case.
@@ -63,4 +91,4 @@ def inspect(folder: str, slices: bool = False, source_dir: str | None = None) ->
 
 def main() -> None:
     show_errors_plainly()
-    fire.Fire({"adapt": adapt, "demo": demo, "inspect": inspect})
+    fire.Fire({"adapt": adapt, "compare": compare, "demo": demo, "inspect": inspect})

@@ -23,7 +23,7 @@ def phantom_sets(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_run(phantom_sets, tmp_path_factory):
     output = tmp_path_factory.mktemp("tiny_run")
-    run_config("train", **TINY, **phantom_sets, output_dir=output)
+    run_config("train", **TINY, **phantom_sets, method="cdrs", output_dir=output)
     return output
 
 

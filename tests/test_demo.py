@@ -5,6 +5,7 @@ from pathlib import Path
 import nibabel
 import numpy as np
 import pytest
+from sklearn.metrics import roc_auc_score
 
 from custom.data.phantom_sets import nifti_image, write_phantom_scans
 from custom.data.phantoms import chest_phantom
@@ -24,6 +25,15 @@ def test_the_demo_learns_the_phantoms_and_says_where_the_results_are(demo):
     rows = read_rows(tmp_path / "runs/demo/scored/predictions.csv")
     assert len(rows) == 12
     assert sum(row["prediction"] == row["path"].split("/")[0] for row in rows) >= 10
+
+
+def test_the_demo_gives_its_spoiled_source_pictures_the_lowest_weights(demo):
+    run = demo[1] / "runs/demo/training"
+    flaws = np.array([row["flaw"] for row in read_rows(run / "phantoms/source/labels.csv")])
+    weights = np.array([float(row["weight"]) for row in read_rows(run / "source_weights.csv")])
+    for flaw in ("flipped label", "drawn over", "not a chest"):
+        chosen = np.isin(flaws, ["", flaw])
+        assert roc_auc_score(flaws[chosen] == "", weights[chosen]) > 0.85, flaw
 
 
 @pytest.mark.parametrize("adapted", [False, True])

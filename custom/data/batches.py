@@ -37,6 +37,10 @@ class Batch(NamedTuple):
         slices, labels, rows = (part.to(device, non_blocking=True) for part in (self.slices, self.labels, self.rows))
         return Batch(slices, self.lengths, labels, rows)
 
+    def by_slice(self) -> "Batch":
+        owners = torch.repeat_interleave(self.lengths)
+        return Batch(self.slices, torch.ones_like(owners), self.labels[owners], self.rows[owners])
+
 
 class CachedCases(Dataset):
     def __init__(self, data: Sequence[Case], classes: Sequence[str], cache: ScanCache) -> None:
@@ -61,6 +65,10 @@ class CachedCases(Dataset):
         """For each case, whether a model with these marks has learned from its patient."""
         marks = [np.array(self.cache(scan).marks, np.int64) for scan in self.scans]
         return recognised(seen, marks, self.patients().tolist())
+
+    def middle_slice(self, row: int) -> Tensor:
+        scan = self.cache.pixels(self.scans[row])
+        return torch.tensor(scan[len(scan) // 2])[None]
 
     def batch(
         self, rows: Sequence[int], most: int | None = None, generator: np.random.Generator | None = None

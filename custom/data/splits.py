@@ -76,6 +76,23 @@ def with_calibration_part(
     return ["calibration" if patient in reserved else split for patient, split in zip(patients, splits, strict=True)]
 
 
+def with_validation_halved(cases: Sequence[Case], patients: Sequence[int], splits: list[str], seed: int) -> list[str]:
+    """For choosing settings: one half of the validation patients takes the place of the test patients."""
+    held = np.array(splits) == "validation"
+    labels = np.unique([case.label for case in cases], return_inverse=True)[1]
+    halves = patient_folds(labels, np.array(patients), held, 2, seed)
+    for label in sorted({case.label for case in cases}):
+        if not {half for case, half in zip(cases, halves, strict=True) if case.label == label} >= {0, 1}:
+            raise InputError(
+                f"Class {label!r} has too few validation patients for a sweep, which needs some in each half. "
+                "Raise the second share of --split, or add patients."
+            )
+    return [
+        "unused" if split == "test" else "test" if half == 1 else split
+        for split, half in zip(splits, halves, strict=True)
+    ]
+
+
 def _given_splits(cases: Sequence[Case], patients: Sequence[int]) -> dict[int, str]:
     if not any(case.split for case in cases):
         return dict.fromkeys(patients, "train")

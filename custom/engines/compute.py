@@ -4,11 +4,14 @@ import ctypes
 import platform
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call, jvp
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from custom.errors import InputError
@@ -47,6 +50,16 @@ def reuse_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(option, 2**30)
 
 
+class _DepthwiseInFloat32(TorchFunctionMode):
+    """On a CPU, the weight gradient of a depthwise convolution takes up to 20 times as long in bfloat16."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.conv2d and args[1].requires_grad and args[1].shape[1] == 1 < args[0].shape[1]:
+            with torch.autocast("cpu", enabled=False):
+                return function(args[0].float(), *args[1:], **kwargs or {}).bfloat16()
+        return function(*args, **kwargs or {})
+
+
 class Compute:
     """From uint8 slices [N, 1, H, W] to full-precision features [N, D].
 
@@ -70,8 +83,11 @@ class Compute:
         """Differentiable. Beyond one chunk, the backward pass recomputes activations instead of keeping them."""
         full = next(encoder.parameters()).dtype
 
+        trains_on_cpu = self.bfloat16 and self.device.type == "cpu" and torch.is_grad_enabled()
+        exceptions = _DepthwiseInFloat32 if trains_on_cpu else nullcontext
+
         def forward(chunk: Tensor) -> Tensor:
-            with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16):
+            with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16), exceptions():
                 return encoder(chunk.to(full) / 255).to(full)
 
         if torch.is_grad_enabled() and len(slices) > self.chunk_size:

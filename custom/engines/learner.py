@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
-from torch.nn.functional import cross_entropy, softplus
 
-from custom.data.batches import SOME_DISEASE, Batch
+from custom.data.batches import Batch
 from custom.engines.compute import Parameters
 from custom.networks import ScanClassifier
 
@@ -22,6 +21,12 @@ def snapshot(module: nn.Module) -> Parameters:
     return {name: parameter.detach().clone() for name, parameter in trainable(module).items()}
 
 
+def gradient(output: Tensor, module: nn.Module, cotangent: Tensor | None = None) -> Parameters:
+    parameters = trainable(module)
+    slopes = torch.autograd.grad(output, [*parameters.values()], cotangent, materialize_grads=True)
+    return dict(zip(parameters, slopes, strict=True))
+
+
 def parameter_groups(network: ScanClassifier, head_learning_rate: float) -> list[dict[str, Any]]:
     """The encoder's group comes first, because the hypergradient takes its learning rate from there."""
     encoder, head = ([*trainable(part).values()] for part in (network.encoder, network.head))
@@ -30,15 +35,25 @@ def parameter_groups(network: ScanClassifier, head_learning_rate: float) -> list
 
 @dataclass
 class Learner:
-    """`class_weights` [classes] multiply each example's cross-entropy."""
+    """
+    Args:
+        class_weights: [labels] multiply each example's cross-entropy.
+        meanings: bool [labels, classes], the classes that each label allows; by default, its own.
+    """
 
     network: ScanClassifier
     optimizer: torch.optim.Optimizer
     schedule: torch.optim.lr_scheduler.LRScheduler
     class_weights: Tensor
+    meanings: Tensor | None = None
 
     def __post_init__(self) -> None:
-        self.class_weights = self.class_weights.to(next(self.network.parameters()))
+        classes, normal = torch.arange(self.network.settings["classes"]), self.network.settings["normal"]
+        own, like = classes[:, None] == classes, next(self.network.parameters())
+        # The last row is that of the label SOME_DISEASE.
+        self.allowed = torch.vstack([own if self.meanings is None else self.meanings, ~own[normal or 0]])
+        self.allowed = self.allowed.to(like.device)
+        self.class_weights = nn.functional.pad(self.class_weights, (0, 1), value=1).to(like)
 
     @property
     def learning_rate(self) -> float:
@@ -46,32 +61,51 @@ class Learner:
 
     def losses(self, features: Tensor, batch: Batch, dropout: bool = True) -> Tensor:
         """Slice features [N, D] to each scan's loss, [B]."""
-        self.network.head.dropout.train(dropout)  # the LSTM stays in training mode, which cuDNN's backward needs
-        return self._cross_entropy(self.network.head(features, batch.lengths), batch)
+        return self._cross_entropy(self._logits({}, features, batch.lengths, dropout), batch)
 
-    def replayable_losses(self, batch: Batch) -> Callable[[Tensor], Tensor]:
+    def replayable_losses(self, batch: Batch) -> Callable[..., Tensor]:
         """The next `losses` call as a function of the features, with today's head and dropout masks for good."""
-        head, point, device = self.network.head, snapshot(self.network.head), batch.slices.device
+        point, device = snapshot(self.network.head), batch.slices.device
         generator = torch.cuda if device.type == "cuda" else torch
         where = [device] if device.type == "cuda" else []
         random_state = generator.get_rng_state(*where)
 
-        def replay(features: Tensor) -> Tensor:
+        def replay(features: Tensor, head: Parameters = point) -> Tensor:
             with torch.random.fork_rng(where):
                 generator.set_rng_state(random_state, *where)
-                return self._cross_entropy(functional_call(head, point, (features, batch.lengths)), batch)
+                return self._cross_entropy(self._logits(head, features, batch.lengths, dropout=True), batch)
 
         return replay
 
+    def slice_classifier(self, head: Parameters, meanings: Tensor | None = None) -> Callable[[Tensor], Tensor]:
+        """Features [N, D] to each slice's log probabilities: of the classes, or of labels with these `meanings`."""
+
+        def classify(features: Tensor) -> Tensor:
+            with torch.backends.cudnn.flags(enabled=False):  # cuDNN's LSTM has no second derivative
+                logits = self._logits(head, features, torch.ones(len(features), dtype=torch.long), dropout=False)
+            return logits.log_softmax(dim=1) if meanings is None else _log_chance(logits[:, None], meanings)
+
+        return classify
+
     def descend(self, loss: Tensor) -> None:
         loss.backward()
+        self.step()
+
+    def step(self) -> None:
         self.optimizer.step()
         self.optimizer.zero_grad()
 
     def parts(self) -> dict[str, Any]:
         return {"network": self.network, "optimizer": self.optimizer, "schedule": self.schedule}
 
+    def _logits(self, head: Parameters, features: Tensor, lengths: Tensor, dropout: bool) -> Tensor:
+        self.network.head.dropout.train(dropout)  # the LSTM stays in training mode, which cuDNN's backward needs
+        return functional_call(self.network.head, head, (features, lengths))
+
     def _cross_entropy(self, logits: Tensor, batch: Batch) -> Tensor:
-        losses = cross_entropy(logits, batch.labels, self.class_weights, reduction="none", ignore_index=SOME_DISEASE)
-        painted = softplus(logits[:, self.network.head.normal])  # that logit is the log odds of health
-        return torch.where(batch.labels == SOME_DISEASE, painted, losses)
+        return -self.class_weights[batch.labels] * _log_chance(logits, self.allowed[batch.labels])
+
+
+def _log_chance(logits: Tensor, allowed: Tensor) -> Tensor:
+    """Of any of the `allowed` classes."""
+    return logits.log_softmax(dim=-1).where(allowed, -torch.inf).logsumexp(dim=-1)

@@ -32,15 +32,15 @@ class Predictor:
         except Rejected as rejection:
             return Prediction(scan, rejection.status, str(rejection))
         slices = torch.from_numpy(prepared.pixels)[:, None].to(self.compute.device)
-        features = self._encode(slices)
+        features = self.encode(slices)
         logits = self.network.head(features, torch.tensor([len(slices)]))[0].cpu().numpy()
-        distance = self.calibration.distance(features.mean(dim=0).cpu().numpy())
+        distance = self.calibration.distance(self.network.summary(features).cpu().numpy())
         prediction = judge(scan, prepared, logits, distance, self.card, self.calibration)
         if prediction.label:
             prediction.evidence = self._explain(prepared, slices, features, list(prediction.probabilities))
         return prediction
 
-    def _encode(self, slices: Tensor) -> Tensor:
+    def encode(self, slices: Tensor) -> Tensor:
         return self.compute.encode(self.network.encoder, slices)
 
     def _explain(
@@ -61,9 +61,10 @@ class FastPredictor(Predictor):
         explain: bool,
     ) -> None:
         super().__init__(network.requires_grad_(False), card, prepare, compute)
-        self.feature_maps, self.explain = FastEncoder(self.network.encoder, compute.bfloat16), explain
+        self.feature_maps = FastEncoder(self.network.encoder, compute.bfloat16)
+        self.explain = explain and network.judges_slices
 
-    def _encode(self, slices: Tensor) -> Tensor:
+    def encode(self, slices: Tensor) -> Tensor:
         return self.feature_maps.features(slices, self.compute.chunk_size)
 
     def _explain(

@@ -36,19 +36,29 @@ class TargetTrainer(SeededTrainer):
         }
 
     def step(self, batches: dict[str, Batch]) -> dict[str, Tensor]:
-        scans = self.augmentation(self.lesions(batches["target"]))
-        loss = self.target.losses(self.compute.encode(self.target.network.encoder, scans.slices), scans).mean()
-        self.target.descend(loss)
+        self.target.descend(loss := self.target_loss(batches))
         return {"loss/target": loss}
+
+    def target_scans(self, batches: dict[str, Batch]) -> Batch:
+        return self.augmentation(self.lesions(batches["target"]))
+
+    def target_loss(self, batches: dict[str, Batch]) -> Tensor:
+        scans = self.target_scans(batches)
+        return self.target.losses(self.compute.encode(self.target.network.encoder, scans.slices), scans).mean()
+
+    def prepare(self) -> None:
+        """Once, before the first step."""
+        for name, learner in self.learners().items():
+            sample = self.batches.streams[name].sample().to(self.compute.device)
+            with torch.no_grad():
+                learner.network.head.standardise_like(self.compute.encode(learner.network.encoder, sample))
 
     def _start_epoch(self) -> None:
         super()._start_epoch()
-        for name, learner in self.learners().items():
+        for learner in self.learners().values():
             learner.network.train()
-            if self.state.epoch == 1:
-                sample = self.batches.streams[name].sample().to(self.compute.device)
-                with torch.no_grad():
-                    learner.network.head.standardise_like(self.compute.encode(learner.network.encoder, sample))
+        if self.state.epoch == 1:
+            self.prepare()
 
     def _finish_epoch(self) -> None:
         super()._finish_epoch()

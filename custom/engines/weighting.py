@@ -31,3 +31,18 @@ class LearnedWeights(nn.Module):
         self.mean_square = torch.where(self.mean_square > 0, square.lerp(self.mean_square, self.memory), square)
         step = self.rate * hypergradient.double() / self.mean_square.sqrt().clamp_min(1e-150)
         self.values[rows] = (self.values[rows] - step).clamp(0, 1).to(self.values)
+
+
+class OnlineWeights(LearnedWeights):
+    """OML (Ren et al. 2018): a step uses only the examples that help it, by how much they do.
+
+    `values` are for the record: the share of an example's steps in which it helped, from `start`.
+    """
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return self.values[rows] if self.rate == 0 else self.latest
+
+    def update(self, rows: Tensor, hypergradient: Tensor) -> None:
+        helps = (-hypergradient).relu()
+        self.latest = helps / helps.mean().clamp_min(1e-30)
+        self.values[rows] = self.values[rows].lerp((helps > 0).to(self.values), self.rate)

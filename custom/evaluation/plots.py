@@ -1,6 +1,7 @@
 """The figures of the reports."""
 
 import io
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,12 @@ from custom.data.batches import CachedCases
 from custom.evaluation.metrics import confidence_bins
 
 SHEET_COLUMNS = 8
+CURVES = {
+    "Losses": "loss/.*",
+    "Macro-F1 on held-out patients": "(validation|calibration)/macro_f1",
+    "Stopping statistic": "convergence",
+    "Same-class neighbours in the ranking": "same_class_neighbours",
+}
 FEW_SHOT_METRICS = {"accuracy": "Accuracy", "precision": "Precision", "recall": "Recall", "auc": "AUC"}
 
 
@@ -55,9 +62,14 @@ def feature_maps_figure(slices: np.ndarray, labels: Sequence[str], maps: dict[st
 def curves_figure(history: dict[str, list[tuple[int, float]]], best_epoch: int) -> Figure:
     """`history`: each metric's (epoch, value) points."""
     figure = Figure(figsize=(12, 3), layout="constrained")
-    panels = {"Losses": "loss/", "Validation macro-F1": "validation/macro_f1", "Stopping statistic": "convergence"}
-    for axes, (title, prefix) in zip(figure.subplots(1, 3, sharex=True), panels.items(), strict=True):
-        for name in sorted(name for name in history if name.startswith(prefix)):
+    panels = {
+        title: names
+        for title, pattern in CURVES.items()
+        if (names := sorted(name for name in history if re.fullmatch(pattern, name)))
+    }
+    grid = figure.subplots(1, len(panels), sharex=True, squeeze=False)[0]
+    for axes, (title, names) in zip(grid, panels.items(), strict=True):
+        for name in names:
             axes.plot(*zip(*history[name], strict=True), marker=".", label=name.removeprefix("loss/"))
         axes.axvline(best_epoch, color="grey", linestyle=":")
         axes.set(title=title, xlabel="epoch", ylim=(0, None))
@@ -100,9 +112,8 @@ def weights_figure(source: CachedCases, weights: np.ndarray, ends: Sequence[str]
     for end, strip in zip(ends, figure.subfigures(len(ends), 1, squeeze=False)[:, 0], strict=True):
         strip.text(0.005, 0.9, f"{end} weights", weight="bold")
         for column, row in enumerate((order if end == "Lowest" else order[::-1])[:SHEET_COLUMNS].tolist()):
-            slices = source.batch([row]).slices
             axes = strip.add_axes((column / SHEET_COLUMNS, 0.02, 1 / SHEET_COLUMNS, 0.68))
-            axes.imshow(slices[len(slices) // 2, 0].numpy(), cmap="gray", vmin=0, vmax=255)
+            axes.imshow(source.middle_slice(row)[0].numpy(), cmap="gray", vmin=0, vmax=255)
             axes.set_title(f"row {row + 1}: {weights[row]:.2f}\n{plain(source.data[row].label)}", size=9)
             axes.set_axis_off()
     return figure

@@ -17,7 +17,10 @@ RESUME_FORMAT_VERSION = 1
 
 
 class BestModel:
-    """Saves the network whenever its validation loss is the lowest yet. On few scans, F1 would pick a lucky epoch."""
+    """Saves the network whenever its validation loss is the lowest yet, and after each epoch if there is none.
+
+    On few scans, F1 would pick a lucky epoch.
+    """
 
     def __init__(self, path: Path, network: nn.Module, card: ModelCard) -> None:
         self.path, self.network, self.card = path, network, card
@@ -27,7 +30,7 @@ class BestModel:
         engine.add_event_handler(Events.EPOCH_COMPLETED, self)
 
     def __call__(self, engine: Engine) -> None:
-        if (loss := engine.state.metrics["loss/validation"]) < self.loss:
+        if (loss := engine.state.metrics.get("loss/validation", math.inf)) <= self.loss:
             save_model(self.path, self.network, self.card)
             self.loss, self.epoch = loss, engine.state.epoch
 

@@ -14,11 +14,11 @@ from custom.handlers.tracking import Tracker
 
 
 class SourceWeightLog:
-    """Goes before the tracker in the list of handlers, since it adds metrics."""
+    """Goes before the tracker in the list of handlers, since it adds metrics. Unchanged weights are drawn once."""
 
     def __init__(self, weights: LearnedWeights, source: CachedCases, classes: Sequence[str], tracker: Tracker) -> None:
         self.weights, self.source, self.classes, self.tracker = weights, source, classes, tracker
-        self.labels = source.labels.numpy()
+        self.labels, self.drawn = source.labels.numpy(), np.empty(0)
 
     def attach(self, engine: Engine) -> None:
         engine.add_event_handler(Events.EPOCH_COMPLETED, self)
@@ -33,6 +33,9 @@ class SourceWeightLog:
         }
         engine.state.metrics |= {f"source_weights/{name}": float(value) for name, value in figures.items()}
 
+        if np.array_equal(values, self.drawn):
+            return
+        self.drawn = values.copy()
         client, run_id, epoch = self.tracker.client, self.tracker.run_id, f"epoch_{engine.state.epoch:03d}"
         rows = [(row + 1, self.classes[label], float(values[row])) for row, label in enumerate(self.labels)]
         table = csv_bytes([("row", "label", "weight"), *rows]).decode()

@@ -29,13 +29,20 @@ class Tracker:
         folder: holds the SQLite store, unless MLFLOW_TRACKING_URI names another.
         run_id_file: remembers the MLflow run, so that a resumed run continues it.
         remote_images: allow images to go to a store that is not on this machine's disk.
+        parent: the MLflow run that this one is nested in.
     """
 
     def __init__(
-        self, folder: Path, run_id_file: Path, experiment: str, settings: Mapping[str, Any], remote_images: bool
+        self,
+        folder: Path,
+        run_id_file: Path,
+        experiment: str,
+        settings: Mapping[str, Any],
+        remote_images: bool,
+        parent: str | None = None,
     ) -> None:
         elsewhere = os.environ.get("MLFLOW_TRACKING_URI")
-        folder = folder.resolve()
+        folder = Path(folder).resolve()
         if not elsewhere:
             folder.mkdir(parents=True, exist_ok=True)
         self.uri = elsewhere or f"sqlite:///{folder / 'mlflow.db'}"
@@ -45,6 +52,8 @@ class Tracker:
                 artifacts = (folder / "artifacts").as_uri() if self.uri.startswith("sqlite:") else None
                 write_bytes(run_id_file, self._create_run(experiment, artifacts, settings).encode())
             self.run_id = run_id_file.read_text()
+            if parent is not None:
+                self.client.set_tag(self.run_id, "mlflow.parentRunId", parent)
             self.client.update_run(self.run_id, status="RUNNING")
             run = self.client.get_run(self.run_id)
         except MlflowException as error:

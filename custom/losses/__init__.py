@@ -3,5 +3,6 @@
 from custom.losses.cdrs import CDRSLoss
 from custom.losses.contrastive import ContrastiveLoss
 from custom.losses.encodings import Encodings
+from custom.losses.rivals import EmbeddingDistance, PairwiseSimilarity, PseudoLabels
 
-__all__ = ["CDRSLoss", "ContrastiveLoss", "Encodings"]
+__all__ = ["CDRSLoss", "ContrastiveLoss", "EmbeddingDistance", "Encodings", "PairwiseSimilarity", "PseudoLabels"]

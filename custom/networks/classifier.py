@@ -1,5 +1,6 @@
 """The classifier: an encoder on each slice, then a head over the scan."""
 
+import math
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from custom.networks.encoder import SliceEncoder
 from custom.networks.few_shot_heads import HEADS
 from custom.networks.scan_head import ScanHead
+from custom.networks.volume_head import VolumeHead
 
 
 class ScanClassifier(nn.Module):
@@ -31,13 +33,17 @@ class ScanClassifier(nn.Module):
         few_shot_head: str | None = None,
     ) -> None:
         super().__init__()
-        if pooling not in ("lstm", "mean"):
-            raise ValueError(f"pooling must be 'lstm' or 'mean', not {pooling!r}")
+        if pooling not in ("lstm", "mean", "densenet3d"):
+            raise ValueError(f"pooling must be 'lstm', 'mean' or 'densenet3d', not {pooling!r}")
         self.encoder = encoder
         self.settings: dict[str, Any] = {"backbone": encoder.name, "classes": classes, "normal": normal}
         self.settings["top_slices"] = top_slices = 0 if normal is None else top_slices
-        if few_shot_head is None:
-            self.head: Any = ScanHead(encoder.width, classes, pooling, hidden_size, dropout, normal or 0, top_slices)
+        self.judges_slices = pooling != "densenet3d"
+        if not self.judges_slices:
+            self.head: Any = VolumeHead(classes)
+            self.settings |= {"pooling": pooling, "top_slices": 0}
+        elif few_shot_head is None:
+            self.head = ScanHead(encoder.width, classes, pooling, hidden_size, dropout, normal or 0, top_slices)
             self.settings |= {"pooling": pooling, "hidden_size": hidden_size}
         else:
             self.head = HEADS[few_shot_head](encoder.width, classes, top_slices)
@@ -50,6 +56,11 @@ class ScanClassifier(nn.Module):
         """An untrained network of the shape that `settings` records."""
         arguments = dict(settings)
         return cls(SliceEncoder(arguments.pop("backbone"), pretrained=False), **arguments)
+
+    def summary(self, features: Tensor) -> Tensor:
+        """What familiarity is judged by. model.pt stores its statistics, so it must not be a picture."""
+        mean = features.mean(dim=0)
+        return mean if self.judges_slices else mean.view(-1, math.isqrt(len(mean))).mean(dim=1)
 
     def forward(self, scans: Tensor, lengths: Tensor | None = None) -> Tensor:
         """Scans [B, 1, S, H, W] in [0, 1], padded at the end beyond `lengths` [B], to logits [B, classes]."""

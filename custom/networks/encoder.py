@@ -1,7 +1,7 @@
 """2D encoders from timm."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from custom.errors import InputError
 from custom.networks.model_file import own_model
+from custom.networks.volume_head import Pixels
 
 
 class SliceEncoder(nn.Module):
@@ -81,6 +82,16 @@ class SliceEncoder(nn.Module):
         """The last feature maps [N, D, h, w] to features [N, width]."""
         return self.backbone.forward_head(maps)
 
+    def texture_and_features(self, slices: Tensor) -> tuple[Tensor, Tensor]:
+        """Each stage's mean and deviation by channel, [N, C], and the features."""
+        maps: list[Tensor] = []
+        with ExitStack() as hooks:
+            for stage in self.backbone.feature_info:
+                module = self.backbone.get_submodule(stage["module"])
+                hooks.enter_context(module.register_forward_hook(lambda _, __, output: maps.append(output.clone())))
+            features = self(slices)
+        return torch.cat([part for one in maps for part in torch.std_mean(one, (2, 3), correction=0)], dim=1), features
+
     def _adaptive_norms(self) -> list[nn.BatchNorm2d]:
         layers = [layer for layer in self.modules() if isinstance(layer, nn.BatchNorm2d) and layer.weight.requires_grad]
         return layers if self.batch_norm == "batch" else []
@@ -110,6 +121,8 @@ def normalised(slices: Tensor) -> Tensor:
 
 
 def _create(name: str, pretrained: bool, weights: str | None) -> Any:
+    if name == "pixels":
+        return Pixels()
     if not timm.is_model(name):
         raise InputError(f"timm has no model called {name!r}. Use a name such as resnet50.a1_in1k.")
     if weights is not None and not Path(str(weights)).is_file():

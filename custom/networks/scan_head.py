@@ -57,14 +57,27 @@ class ScanHead(nn.Module):
         self.spread.copy_(deviation + 0.1 * deviation.mean() + 1e-6)
 
     def forward(self, features: Tensor, lengths: Tensor) -> Tensor:
+        states, shares, diseased = self.read(features, lengths)
+        logits = self.linear(self.dropout(weighted_mean(states, shares)))
+        if diseased is None:
+            return logits
+        kinds = logits.log_softmax(dim=1)
+        return torch.cat([kinds[:, : self.normal], -diseased, kinds[:, self.normal :]], dim=1)
+
+    def read(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        """What `linear` gets of each slice, [B, S, D]; their shares, [B, S]; and the finder's log odds, [B, 1]."""
         # Layer norm keeps the scale steady while the encoder drifts from where the features were standardised.
         standard = nn.functional.layer_norm((features - self.centre) / self.spread, [features.shape[1]])
         slices, real = padded(standard, lengths)
         states = slices if self.lstm is None else self.lstm(slices)[0]  # forwards only, so padding reaches no slice
         if self.finder is None:
-            return self.linear(self.dropout(weighted_mean(states, real)))
+            return states, real.to(states.dtype) / real.sum(dim=1, keepdim=True), None
         scores = self.finder(self.dropout(slices))
-        diseased = weighted_mean(scores, highest(scores[..., 0], real, self.top_slices))
         suspicion = nn.functional.logsigmoid(scores[..., 0].detach()).masked_fill(~real, -torch.inf).softmax(dim=1)
-        kinds = self.linear(self.dropout(weighted_mean(states, suspicion))).log_softmax(dim=1)
-        return torch.cat([kinds[:, : self.normal], -diseased, kinds[:, self.normal :]], dim=1)
+        return states, suspicion, weighted_mean(scores, highest(scores[..., 0], real, self.top_slices))
+
+    def named(self, by_class: Tensor) -> Tensor:
+        """The columns of [B, classes] that `linear` answers for."""
+        if self.finder is None:
+            return by_class
+        return torch.cat([by_class[:, : self.normal], by_class[:, self.normal + 1 :]], dim=1)

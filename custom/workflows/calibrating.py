@@ -46,5 +46,5 @@ def _outputs(
     for batch in (cases.batch([row]).to(compute.device) for row in rows.tolist()):
         features = encoder.features(batch.slices, compute.chunk_size)
         logits.append(network.head(features, batch.lengths)[0])
-        means.append(features.mean(dim=0))
+        means.append(network.summary(features))
     return torch.stack(logits).cpu().numpy(), torch.stack(means).cpu().numpy()

@@ -24,21 +24,23 @@ def announce_duration(
     source_network: ScanClassifier | None,
 ) -> None:
     """Time each encoder on a few slices, and multiply by the passes that an epoch makes."""
-    if compute.device.type != "cpu":
+    if compute.device.type != "cpu" or not network.judges_slices:
         return
-    scans = len(found.target.cases) * settings.split[0] / sum(settings.split)
-    held_out = scans * settings.split[1] / settings.split[0]
+    scans, held_out, _ = (len(found.target.cases) * share / sum(settings.split) for share in settings.split)
+    scans += held_out * settings.train_on_validation
     depth, steps = _mean_depth(found.target, settings.slices), -(-scans // settings.batch_size)
     batch = scans / steps * (depth + 2 * settings.painted_lesions * bool(network.settings["top_slices"]))
     forward, trained = _seconds_per_slice(network, settings, compute, batch)
     step = batch * trained
     if found.source is not None and source_network is not None:
         examples = min(settings.source_batch_size, len(found.source.cases)) * _mean_depth(found.source, settings.slices)
-        anchors = min(examples, settings.ranked_slices)
-        compared = min(batch, settings.ranked_slices) + anchors
-        source_forward, source_trained = _seconds_per_slice(source_network, settings, compute, compared)
-        step += (anchors + min(settings.validation_batch_size, held_out) * depth) * trained
-        step += (examples + compared) * source_trained + TANGENT_COST * (compared * forward + examples * source_forward)
+        anchors = min(examples, settings.ranked_slices) * (source_network.encoder is not network.encoder)
+        compared = anchors and min(batch, settings.ranked_slices) + anchors
+        source_forward, source_trained = _seconds_per_slice(source_network, settings, compute, max(compared, examples))
+        step += anchors * trained + (examples + compared) * source_trained
+        if settings.weight_rate:
+            step += min(settings.validation_batch_size, held_out) * depth * trained
+            step += TANGENT_COST * (compared * forward + examples * source_forward)
     scoring = held_out * _mean_depth(found.target, settings.scored_slices) * forward
     minutes = settings.epochs * (steps * step + scoring) / 60
     duration = f"{minutes / 60:.1f} hours" if minutes > 90 else f"{max(minutes, 1):.0f} min"

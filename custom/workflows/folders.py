@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 RESULTS = (
     "split.csv",
     "source_weights.csv",
+    "nearest_source.csv",
     "settings.json",
     "predictions.csv",
     "metrics.json",

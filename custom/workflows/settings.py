@@ -3,6 +3,7 @@
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -10,6 +11,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveInt,
     ValidationError,
+    ValidationInfo,
     field_validator,
 )
 
@@ -20,27 +22,29 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Sensitivity = Annotated[float, Field(gt=0, lt=1)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+Distinct = AfterValidator(lambda values: list(dict.fromkeys(values)))
+ClassName = Annotated[str, BeforeValidator(lambda name: str(name) if isinstance(name, int | float) else name)]
 OneOrMore = BeforeValidator(lambda value: value if value and isinstance(value, list | tuple) else [value])
 
 
 def choose_preset(presets: dict[str, dict[str, Any]], preset: str | None, dataset_dir: Any) -> dict[str, Any]:
-    """A preset's values with its `name`. Each preset lists only where it differs from its `base`."""
-    name = choice("preset", preset or ("phantom" if dataset_dir is None else "full"), presets)
-    base = choose_preset(presets, presets[name]["base"], dataset_dir) if "base" in presets[name] else {}
-    return {**base, **presets[name], "name": name}
+    return choose("preset", preset or ("phantom" if dataset_dir is None else "full"), presets)
 
 
 def choose(flag: str, value: Any, options: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    return {**options[choice(flag, value, options)], "name": value}
+    """An option's values with its `name`. Each lists only where it differs from its `base`."""
+    chosen = options[choice(flag, value, options)]
+    return {**(choose(flag, chosen["base"], options) if "base" in chosen else {}), **chosen, "name": value}
 
 
 def choose_method(methods: dict[str, Any], method: str | None, dataset_dir: Any, source_dir: Any) -> dict[str, Any]:
-    """A method's entry with its `name`. Phantom runs bring a source set of their own."""
+    """Phantom runs bring a source set of their own."""
     has_source = source_dir is not None or dataset_dir is None
-    name = choice("method", method or ("cdrs" if has_source else "nosrc"), methods)
-    if methods[name]["uses_source"] and not has_source:
-        raise InputError(f"--method {name} needs outside images. Give --source_dir, or use --method nosrc.")
-    return {**methods[name], "name": name}
+    chosen = choose("method", method or ("screened" if has_source else "nosrc"), methods)
+    if chosen["uses_source"] and not has_source:
+        raise InputError(f"--method {method} needs outside images. Give --source_dir, or use --method nosrc.")
+    return chosen
 
 
 class Settings(BaseModel):
@@ -60,7 +64,7 @@ class RunSettings(Settings):
 
     preset: str
     method: str
-    seed: Annotated[int, Field(ge=0, lt=2**32)]
+    seed: Seed
     image_size: Annotated[int, Field(ge=32, le=1024)]
     window: tuple[float, float]
     lungs_only: bool
@@ -91,7 +95,7 @@ class TrainingSettings(RunSettings):
     target_sensitivity: Sensitivity | None
     source_backbone: str
     batch_norm: Literal["batch", "frozen"]
-    pooling: Literal["lstm", "mean"]
+    pooling: Literal["lstm", "mean", "densenet3d"]
     hidden_size: PositiveInt
     dropout: Fraction
     head_learning_rate: Positive
@@ -102,6 +106,19 @@ class TrainingSettings(RunSettings):
     weight_rate: NonNegative
     hypergradient: Literal["exact", "finite_differences"]
     convergence_tolerance: NonNegative
+    label_map: dict[ClassName, Annotated[list[ClassName], OneOrMore]]
+    screening: Literal["agreement", "cleanlab", "none"]
+    train_on_validation: bool
+    fold: tuple[NonNegativeInt, Annotated[int, Field(ge=2)]] | None
+    tuning: bool
+    final_fit: bool
+
+    @field_validator("pooling")
+    @classmethod
+    def _volumes_need_pixels(cls, pooling: str, given: ValidationInfo) -> str:
+        if (pooling == "densenet3d") != (given.data.get("backbone") == "pixels"):
+            raise ValueError("--method densenet3d takes no other backbone, encoder or pooling")
+        return pooling
 
 
 class PretrainingSettings(RunSettings):
@@ -142,6 +159,20 @@ class FewShotSettings(EpisodeSettings):
     draws: Annotated[int, Field(ge=1, le=1000)]
 
 
+class ComparisonSettings(Settings):
+    methods: Annotated[list[str], Distinct, OneOrMore] | None
+    seeds: Annotated[list[Seed], Distinct, OneOrMore]
+    folds: Annotated[int, Field(ge=2)] | None
+    sweep: dict[str, Annotated[list[Any], Field(min_length=1)]]
+
+    def repeats(self) -> dict[str, dict[str, Any]]:
+        """Each repeat's name, and the settings that decide its split."""
+        if self.folds is None:
+            return {f"seed{seed}": {"seed": seed} for seed in self.seeds}
+        pairs = [(seed, fold) for seed in self.seeds for fold in range(self.folds)]
+        return {f"seed{seed}-fold{fold}": {"seed": seed, "fold": [fold, self.folds]} for seed, fold in pairs}
+
+
 class MachineSettings(Settings):
     """What may change when a run is resumed."""
 
@@ -149,10 +180,10 @@ class MachineSettings(Settings):
     chunk_size: PositiveInt | None = None
     workers: NonNegativeInt | None = None
     remote_images: bool = False
+    report: bool = True
 
 
 class ScoringSettings(MachineSettings):
-    report: bool
     target_sensitivity: Sensitivity | None
     slices: PositiveInt | Literal["all"] | None
 

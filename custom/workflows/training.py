@@ -4,11 +4,17 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
+from custom.engines.final_fit import FinalFit
 from custom.engines.predictor import FastPredictor
 from custom.engines.scorer import ScanScorer
+from custom.engines.source_trainer import SourceTrainer
 from custom.engines.target_trainer import TargetTrainer
 from custom.engines.three_level_trainer import ThreeLevelTrainer
+from custom.engines.weighting import LearnedWeights
 from custom.evaluation.evaluation_report import Scored, write_evaluation_report
+from custom.evaluation.nearest_source import NearestSource
 from custom.evaluation.plots import curves_figure, png, weights_figure
 from custom.evaluation.predictions import write_predictions
 from custom.files import csv_bytes, write_bytes, write_json
@@ -22,12 +28,25 @@ from custom.workflows.training_data import TrainingData, write_split
 logger = logging.getLogger(__name__)
 
 
-def build_trainer(three_level: dict[str, Any], **common: Any) -> TargetTrainer:
-    """The config disables the source learner for a method that uses no source data."""
-    return ThreeLevelTrainer(**three_level, **common) if three_level.get("source") else TargetTrainer(**common)
+def build_trainer(
+    kind: type[TargetTrainer], with_source: dict[str, Any], three_level: dict[str, Any], **common: Any
+) -> TargetTrainer:
+    """The config disables the source learner where there is no source to train on."""
+    if not with_source.get("source") or not issubclass(kind, SourceTrainer):
+        return TargetTrainer(**common)
+    return kind(**with_source, **(three_level if issubclass(kind, ThreeLevelTrainer) else {}), **common)
 
 
-def train(trainer: TargetTrainer, resume: Resume, best: BestModel, data: TrainingData, run: Run) -> Path:
+def train(
+    trainer: TargetTrainer,
+    resume: Resume,
+    best: BestModel,
+    data: TrainingData,
+    weights: LearnedWeights,
+    run: Run,
+    report: bool,
+    final_fit: FinalFit | None = None,
+) -> Path:
     """Return the path of the trained model."""
 
     def work() -> str:
@@ -36,11 +55,14 @@ def train(trainer: TargetTrainer, resume: Resume, best: BestModel, data: Trainin
             trainer.run()
         if trainer.state.epoch < trainer.state.max_epochs:
             logger.info("The losses converged after epoch %d.", trainer.state.epoch)
-        if isinstance(trainer, ThreeLevelTrainer) and data.source is not None:
-            weights = zip(data.source.data, trainer.weights.values.tolist(), strict=True)
-            rows = [(case.name, case.label, f"{weight:.6f}") for case, weight in weights]
+        if data.source is not None:
+            weighted = zip(data.source.data, weights.values.tolist(), strict=True)
+            rows = [(case.name, case.label, f"{weight:.6f}") for case, weight in weighted]
             write_bytes(run.workspace / "source_weights.csv", csv_bytes([("path", "label", "weight"), *rows]))
-        metrics = _score_test_split(trainer, best, data, run)
+        ModelFile(best.path).load_into(trainer.target.network)
+        if final_fit is not None:
+            final_fit(trainer)
+        metrics = _score_test_split(trainer, best, data, weights.values, run, report)
         figures = {f"test/{name}": metrics[name] for name in metrics["intervals"]}
         run.tracker.log_metrics({**figures, "best_epoch": best.epoch}, trainer.state.epoch)
         run.tracker.client.log_dict(run.tracker.run_id, metrics, "metrics.json")
@@ -49,22 +71,32 @@ def train(trainer: TargetTrainer, resume: Resume, best: BestModel, data: Trainin
     return run.complete(work)
 
 
-def _score_test_split(trainer: TargetTrainer, best: BestModel, data: TrainingData, run: Run) -> dict[str, Any]:
+def _score_test_split(
+    trainer: TargetTrainer, best: BestModel, data: TrainingData, weights: Tensor, run: Run, report: bool
+) -> dict[str, Any]:
     network, cases = trainer.target.network, data.test.data
-    ModelFile(best.path).load_into(network)
     card = calibrated(network, best.card, data, trainer.compute, run.settings.model_dump()["target_sensitivity"])
     save_model(best.path, network, card)
-    predictor = FastPredictor(network, card, data.test.cache, trainer.compute, explain=True)
+    predictor = FastPredictor(network, card, data.test.cache, trainer.compute, explain=report)
     rows = ScanScorer(predictor, data.test.scans).predict()
     write_predictions(run.workspace / "predictions.csv", rows, card.classes, data.root)
     scored = Scored(cases, rows, data.test.labels.tolist(), data.test.patients())
     metrics = measure(scored, card, len(cases), seen=data.test.among(network.encoder.seen))
+    metrics["unmapped_source_classes"] = data.unmapped
     write_json(run.workspace / "metrics.json", metrics)
+    if not report:
+        return metrics
 
     training = {"curves": png(curves_figure(run.tracker.history(), best.epoch)), "best_epoch": best.epoch}
     training["converged"] = trainer.state.epoch < trainer.state.max_epochs
-    if isinstance(trainer, ThreeLevelTrainer) and data.source is not None:
-        training["lowest_weights"] = png(weights_figure(data.source, trainer.weights.values.cpu().numpy(), ["Lowest"]))
+    if data.source is not None:
+        nearest = NearestSource(
+            lambda slices: predictor.encode(slices.to(trainer.compute.device)), data.test, data.source
+        )
+        nearest.write(run.workspace / "nearest_source.csv")
+        training["nearest_source"] = png(nearest.figure())
+        if weights.min() < weights.max():
+            training["lowest_weights"] = png(weights_figure(data.source, weights.cpu().numpy(), ["Lowest"]))
     evidence, page = {row.scan.identity(): row.evidence for row in rows}, run.workspace / "report.html"
     write_evaluation_report(
         page, scored, metrics, data.audit, rows, lambda scan: evidence[scan.identity()], card, data.root, training

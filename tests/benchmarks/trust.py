@@ -3,6 +3,7 @@
 python -m tests.benchmarks.trust OUTPUT_DIR
 """
 
+from functools import cache
 from pathlib import Path
 
 import fire
@@ -24,22 +25,30 @@ from tests.benchmarks.small_preset import linear_probe, probe_features
 from tests.support import REAL_CT, read_rows, run_config
 
 FOLDS = 5
+COVID_CT_MAP = {"COVID": "NCP", "NonCOVID": ["CP", "Normal"]}
 
 
-def train_folds(output):
+@cache
+def cases_in_folds():
+    """cc-ccii-128's cases, with each one's patient number and fold."""
     labelled, preprocessing = read_labelled_set(REAL_CT / "cc-ccii-128"), ScanPreprocessing(128, 12)
     cases, audit = labelled.cases, Audit([examine(case, preprocessing(case.scan)) for case in labelled.cases])
     patients = np.array(patient_numbers(cases, duplicates=audit.pairs))
     labels = np.array([labelled.classes.index(case.label) for case in cases])
-    folds = patient_folds(labels, patients, patients > 0, FOLDS, seed=0)
-    for fold in range(FOLDS):
+    return cases, patients, patient_folds(labels, patients, patients > 0, FOLDS, seed=0)
+
+
+def train_folds(output, folds_to_train=range(FOLDS), **given):
+    cases, patients, folds = cases_in_folds()
+    for fold in folds_to_train:
         splits = np.where(folds == fold, "test", "train")
         rows = [(case.scan.path, case.label, *rest) for case, *rest in zip(cases, patients, splits, strict=True)]
         write_bytes(output / f"lists/{fold}.csv", csv_bytes([("path", "label", "patient", "split"), *rows]))
         if not (output / f"fold{fold}/model.pt").exists():
             flags = {"dataset_dir": output / f"lists/{fold}.csv", "cache_dir": output / "cache"}
+            flags |= {"source_dir": REAL_CT / "covid-ct", "label_map": COVID_CT_MAP} | given
             run_config("train", preset="small", **flags, output_dir=output / f"fold{fold}")
-    return labelled.classes
+    return sorted({case.label for case in cases})
 
 
 def at_home(output, classes):

@@ -8,16 +8,18 @@ from torch import nn
 from torch.func import functional_call
 
 from custom.data.batches import Batch
+from custom.engines.baselines import MultiTask, TiedWeights
 from custom.engines.compute import Compute
 from custom.engines.hypergradient import ExactHypergradient, FiniteDifferences
 from custom.engines.learner import Learner
 from custom.engines.three_level_trainer import ThreeLevelTrainer
 from custom.engines.weighting import LearnedWeights
-from custom.losses import CDRSLoss
+from custom.losses import CDRSLoss, EmbeddingDistance, PairwiseSimilarity, PseudoLabels
 from custom.networks import ScanClassifier, SliceEncoder
 
 SOURCE_RATE, TARGET_RATE, LAMBDA = 0.03, 0.02, 0.7
 SOURCE_CLASS_WEIGHTS, TARGET_CLASS_WEIGHTS = torch.tensor([0.75, 1.5]), torch.tensor([0.5, 1.0, 2.0])
+MEANINGS = torch.tensor([[True, False, False], [False, True, True]])
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
 
 
@@ -60,7 +62,7 @@ class Problem:
         }
         self.weights = torch.rand(len(source_lengths), dtype=torch.float64).to(device)
 
-    def by_engine(self, method, chunk_size=100, ranked_slices=100):
+    def by_engine(self, method, chunk_size=100, ranked_slices=100, kind=ThreeLevelTrainer, transfer=None):
         self.masks = {}
 
         def learner(name, network, rate, class_weights):
@@ -75,23 +77,18 @@ class Problem:
 
         compute, weights = Compute(self.device, False, chunk_size), RecordedWeights(len(self.weights))
         weights.values = self.weights.clone()
-        self.trainer = ThreeLevelTrainer(
+        self.trainer = kind(
             source=learner("source", self.source, SOURCE_RATE, SOURCE_CLASS_WEIGHTS),
             target=learner("target", self.target, TARGET_RATE, TARGET_CLASS_WEIGHTS),
-            **{"weights": weights, "transfer": CDRSLoss(), "transfer_weight": LAMBDA, "hypergradient": method(compute)},
-            **{
-                "ranked_slices": ranked_slices,
-                "batches": [self.batches],
-                "compute": compute,
-                "max_epochs": 1,
-                "seed": 0,
-            },
+            **{"weights": weights, "transfer_weight": LAMBDA, "hypergradient": method(compute)},
+            **{"transfer": transfer or CDRSLoss(), "ranked_slices": ranked_slices, "meanings": MEANINGS},
+            **{"batches": [self.batches], "compute": compute, "max_epochs": 1, "seed": 0},
         )
         torch.manual_seed(1)
         self.losses = self.trainer.step(self.batches)
         return weights.hypergradient
 
-    def by_unrolling(self):
+    def by_unrolling(self, method="cdrs"):
         """Eq. 5 to 10 as they are written, with the dropout masks that the engine drew."""
 
         def encode(network, parameters, *batches):
@@ -109,9 +106,19 @@ class Problem:
             logits = functional_call(head, own, (encode(network, parameters, batch, *alongside)[0], batch.lengths))
             return -logits.log_softmax(1)[batch.rows, batch.labels] * class_weights.to(logits)[batch.labels]
 
-        def distances(network, parameters):
-            x, d = encode(network, parameters, scans, examples)
-            return (x[:, None] - d).square().sum(2).sqrt().min(1).values
+        def tie(one, other):
+            return sum((one[name] - other[name]).square().sum() for name in one if name.startswith("encoder."))
+
+        def transfer(next_theta):
+            if method in ("regw", "mtl"):
+                return tie(phi, next_theta)
+            (x, d), (y, e) = encode(self.source, next_theta, scans, examples), encode(self.target, phi, scans, examples)
+            if method == "rege":
+                return (x - y).square().mean()
+            a, b = ((one[:, None] - other).square().sum(2).sqrt().min(1).values for one, other in ((x, d), (y, e)))
+            return torch.stack(
+                [torch.relu(-(a[i] - a[j]) * (b[i] - b[j])) for j in range(len(a)) for i in range(j)]
+            ).mean()
 
         def stepped(parameters, loss, rate):
             slopes = torch.autograd.grad(loss, [*parameters.values()], create_graph=True)
@@ -124,10 +131,10 @@ class Problem:
         c = self.weights.clone().requires_grad_()
         with torch.backends.cudnn.flags(enabled=False):  # cuDNN's LSTM has no second derivative
             weighted = c * losses(self.source, theta, examples, SOURCE_CLASS_WEIGHTS, self.masks["source"])
-            a, b = distances(self.source, stepped(theta, weighted.mean(), SOURCE_RATE)), distances(self.target, phi)
-            hinge = torch.stack([torch.relu(-(a[i] - a[j]) * (b[i] - b[j])) for j in range(len(a)) for i in range(j)])
+            pull = LAMBDA * tie(theta, {name: value.detach() for name, value in phi.items()}) if method == "mtl" else 0
+            self.next_theta = stepped(theta, weighted.mean() + pull, SOURCE_RATE)
             objective = losses(self.target, phi, scans, TARGET_CLASS_WEIGHTS, self.masks["target"]).mean()
-            self.next_phi = stepped(phi, objective + LAMBDA * hinge.mean(), TARGET_RATE)
+            self.next_phi = stepped(phi, objective + LAMBDA * transfer(self.next_theta), TARGET_RATE)
             return torch.autograd.grad(losses(self.target, self.next_phi, held_out, TARGET_CLASS_WEIGHTS, 1).mean(), c)[
                 0
             ]
@@ -166,6 +173,26 @@ def test_finite_differences_agree_with_exact_on_a_smooth_network(lengths, poolin
     error = relative_error(problem.by_engine(lambda compute: FiniteDifferences(compute, radius=1e-4)), exact)
     print(f"relative error {error:.1e}")
     assert error < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("method", "parts"),
+    [("regw", {"kind": TiedWeights}), ("mtl", {"kind": MultiTask}), ("rege", {"transfer": EmbeddingDistance()})],
+)
+def test_the_baselines_steps_and_hypergradients_equal_unrolled_autograd(method, parts):
+    torch.manual_seed(0)
+    problem = Problem(SmoothEncoder(7), SmoothEncoder(7), [1] * 5, "mean")
+    assert relative_error(problem.by_engine(ExactHypergradient, **parts), problem.by_unrolling(method)) < 1e-8
+    for learner, expected in ((problem.trainer.source, problem.next_theta), (problem.trainer.target, problem.next_phi)):
+        torch.testing.assert_close(dict(learner.network.named_parameters()), expected, rtol=1e-9, atol=1e-12)
+
+
+@pytest.mark.parametrize("transfer", [PseudoLabels(), PairwiseSimilarity()])
+def test_finite_differences_agree_with_exact_for_the_other_transfer_losses(transfer):
+    torch.manual_seed(0)
+    problem = Problem(SmoothEncoder(7), SmoothEncoder(9), [1] * 5, "mean")
+    approximate = problem.by_engine(lambda compute: FiniteDifferences(compute, radius=1e-4), transfer=transfer)
+    assert relative_error(approximate, problem.by_engine(ExactHypergradient, transfer=transfer)) < 1e-5
 
 
 def test_ranking_a_part_of_the_slices_leaves_each_scans_loss_as_it_was():

@@ -24,7 +24,7 @@ def test_mlflow_has_the_settings_the_losses_and_the_weights(tiny_run):
     run = only_run(client)
     assert (run.data.params["method"], run.data.params["transfer_weight"]) == ("cdrs", "0.1")
     losses = [f"loss/{name}" for name in ("source", "target", "validation", "transfer")]
-    for name in (*losses, "validation/macro_f1", "source_weights/share_of_covid"):
+    for name in (*losses, "validation/macro_f1", "source_weights/share_of_covid", "same_class_neighbours"):
         assert [point.step for point in client.get_metric_history(run.info.run_id, name)] == [1, 2]
     assert len(client.get_metric_history(run.info.run_id, "test/macro_f1")) == 1
     for kind in ("table", "distribution", "lowest_and_highest"):
@@ -81,7 +81,7 @@ def server(tmp_path_factory):
 @pytest.mark.parametrize("requested", [False, True])
 def test_a_remote_store_gets_images_only_on_request(server, requested, phantom_sets, tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", server)
-    flags = {**TINY, **phantom_sets, "epochs": 1, "remote_images": requested}
+    flags = {**TINY, **phantom_sets, "epochs": 1, "remote_images": requested, "method": "pooled"}
     run_id = run_config("train", **flags, output_dir=tmp_path).get_parsed_content("tracker").run_id
     sent = {item.path.split("/")[1] for item in MlflowClient(server).list_artifacts(run_id, "source_weights")}
     assert sent == {"table", "distribution", *["lowest_and_highest"] * requested}

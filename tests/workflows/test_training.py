@@ -57,11 +57,12 @@ def test_a_phantom_model_never_says_ok_of_a_real_scan(tiny_run, phantom_sets, tm
 
 
 def test_the_full_preset_has_the_papers_settings(phantom_sets):
-    settings = workflow("train", **phantom_sets).parser.get_parsed_content("settings").model_dump()
+    settings = workflow("train", **phantom_sets, method="cdrs").parser.get_parsed_content("settings").model_dump()
     paper = {"method": "cdrs", "preset": "full", "transfer_weight": 0.1, "learning_rate": 1e-3, "betas": (0.5, 0.999)}
     paper |= {"head_learning_rate": 1e-3, "weight_decay": 5e-4, "batch_size": 64, "epochs": 150, "dropout": 0.3}
     paper |= {"split": (0.7, 0.15, 0.15), "hidden_size": 128, "convergence_tolerance": 0.05, "frozen_stages": 0}
     paper |= {"backbone": "resnet50.a1_in1k", "source_backbone": "densenet121.ra_in1k", "pooling": "lstm"}
+    paper |= {"screening": "none", "final_fit": False, "train_on_validation": False}
     assert {name: settings[name] for name in paper} == paper
 
 
@@ -86,6 +87,7 @@ def test_a_3d_source_gets_the_targets_architecture_and_finite_differences_run(ph
     torch.save(timm.create_model("test_resnet").state_dict(), tmp_path / "local.pth")
     volumes = phantom_sets["dataset_dir"]
     flags = {**TINY, "epochs": 1, "source_backbone": "resnet18", "hypergradient": "finite_differences"}
+    flags |= {"method": "cdrs"}
     flags |= {"dataset_dir": volumes, "source_dir": volumes, "encoder": tmp_path / "local.pth"}
     parser = run_config("train", **flags, output_dir=tmp_path / "out")
     assert parser.get_parsed_content("source_network").settings == parser.get_parsed_content("network").settings
