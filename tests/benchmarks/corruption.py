@@ -1,7 +1,7 @@
 """Does a spoiled source help a target of ten patients a class, and do the weights find what was spoiled?
 
 python -m tests.benchmarks.corruption train OUTPUT_DIR [--sources a,b --methods a,b --seeds 0,1 --explore ...]
-python -m tests.benchmarks.corruption table|detection OUTPUT_DIR
+python -m tests.benchmarks.corruption table OUTPUT_DIR
 
 Three fifths of cc-ccii-128's patients supply the training, validation and source patients, drawn anew for each seed.
 The other two fifths are the test patients. `--explore` leaves those out altogether, for choosing settings.
@@ -33,7 +33,6 @@ SOURCES = {  # where the pictures come from, what spoils them, and the share spo
     "only-junk": ("papers", list(JUNK), 1),
 }
 CHOOSING_FOLDS, SLICES_A_PATIENT = 3, 12
-BASELINES = "cleanlab,nowt,pretrain,oml,mtl,ws,regw,rege,pl,ps,same_resnet,same_densenet"
 
 
 def roles_of(seed, explore):
@@ -125,13 +124,9 @@ def finished(folder):
     return found
 
 
-def spoiled_by_path(listed):
-    return {Path(row["path"]): bool(row["flaw"]) for row in read_rows(listed)}
-
-
 def detection_of(run, listed):
     """The AUROC of a run's weights for telling intact examples from spoiled ones."""
-    spoiled, rows = spoiled_by_path(listed), read_rows(run / "source_weights.csv")
+    spoiled, rows = {Path(row["path"]): row["flaw"] for row in read_rows(listed)}, read_rows(run / "source_weights.csv")
     intact = np.array([not spoiled[listed.parent / row["path"]] for row in rows])
     return area_under_roc(intact, np.array([float(row["weight"]) for row in rows])) if intact.any() else np.nan
 

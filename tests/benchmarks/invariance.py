@@ -16,7 +16,8 @@ from custom.data import anatomy
 from custom.data.discovery import find_scans
 from custom.data.phantom_sets import nifti_image
 from custom.data.phantoms import chest_phantom
-from tests.benchmarks.trust import FOLDS
+from tests.benchmarks.probe import probe_features
+from tests.benchmarks.trust import FOLDS, probe_of
 from tests.support import REAL_CT, read_rows, run_config
 
 LUNG_WINDOWS = {"L-600-W1500": (-1350, 150), "L-600-W1200": (-1200, 0), "L-500-W1400": (-1200, 200)}
@@ -65,6 +66,7 @@ def held_out(output, fold):
 
 def pictures(output_dir):
     output, answers, truth = Path(output_dir).resolve(), {name: [] for name in CHANGES}, []
+    probed = {name: [] for name in CHANGES}
     for fold in range(FOLDS):
         cases, folder = held_out(output, fold), output / f"changed{fold}"
         for name, change in CHANGES.items():
@@ -72,16 +74,28 @@ def pictures(output_dir):
                 if not (folder / name / str(number)).exists():
                     write_stack(folder / name / str(number), map(change, read_stack(case["path"])))
         rows, truth = score(folder, output / f"fold{fold}/model.pt"), truth + [case["label"] for case in cases]
+        probe = probe_of(output, fold)
         for name in CHANGES:
             answers[name] += [rows[f"{name}/{number}"] for number in range(len(cases))]
-    print(f"change | of {len(truth)} scans: wrong | unscored | answers changed | to or from Normal | ok both times")
+            probed[name] += list(probe.predict([probe_features(folder / name / str(at)) for at in range(len(cases))]))
+    print(f"change | of {len(truth)} scans: the probe's errors | ours | unscored | answers changed", end=" | ")
+    print("to or from Normal | ok both times")
     for name, rows in answers.items():
         pairs = [pair for pair in zip(answers["none"], rows, strict=True) if pair[1]["prediction"]]
         changed = [(old, new) for old, new in pairs if old["prediction"] != new["prediction"]]
         wrong = sum(row["prediction"] != label for row, label in zip(rows, truth, strict=True))
         health = sum("Normal" in (old["prediction"], new["prediction"]) for old, new in changed)
         unnoticed = sum(old["status"] == new["status"] == "ok" for old, new in changed)
-        print(name, wrong, len(rows) - len(pairs), len(changed), health, unnoticed, sep=" | ")
+        print(
+            name,
+            np.not_equal(probed[name], truth).sum(),
+            wrong,
+            len(rows) - len(pairs),
+            len(changed),
+            health,
+            unnoticed,
+            sep=" | ",
+        )
 
 
 def windows(output_dir):

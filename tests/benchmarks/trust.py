@@ -9,7 +9,6 @@ from pathlib import Path
 import fire
 import numpy as np
 from sklearn.metrics import f1_score
-from sklearn.model_selection import LeaveOneGroupOut, cross_val_predict
 
 from custom.data.labels import read_labelled_set
 from custom.data.patients import patient_numbers
@@ -21,7 +20,7 @@ from custom.evaluation.metrics import headline_metrics
 from custom.files import csv_bytes, write_bytes
 from custom.networks.model_file import ModelFile
 from tests.benchmarks.few_shot import answers_for_slices
-from tests.benchmarks.small_preset import linear_probe, probe_features
+from tests.benchmarks.probe import fitted_probe, probe_features
 from tests.support import REAL_CT, read_rows, run_config
 
 FOLDS = 5
@@ -51,13 +50,17 @@ def train_folds(output, folds_to_train=range(FOLDS), **given):
     return sorted({case.label for case in cases})
 
 
+def probe_of(output, fold):
+    return fitted_probe([row for row in read_rows(output / f"lists/{fold}.csv") if row["split"] != "test"])
+
+
 def at_home(output, classes):
     rows = [row | {"fold": fold} for fold in range(FOLDS) for row in read_rows(output / f"fold{fold}/predictions.csv")]
     truth = np.array([classes.index(Path(row["path"]).parts[-3]) for row in rows])
     probabilities = np.array([[float(row[f"p_{name}"]) for name in classes] for row in rows])
     print({name: round(value, 3) for name, value in headline_metrics(truth, probabilities).items()})
-    features, fold_of = probe_features(row["path"] for row in rows), np.array([row["fold"] for row in rows])
-    answers = cross_val_predict(linear_probe(), features, truth, groups=fold_of, cv=LeaveOneGroupOut())
+    probes = [probe_of(output, fold) for fold in range(FOLDS)]
+    answers = [classes.index(probes[row["fold"]].predict([probe_features(row["path"])])[0]) for row in rows]
     print(f"the linear probe, on all the training folds: macro-F1 {f1_score(truth, answers, average='macro'):.3f}")
     wrong, ok = probabilities.argmax(axis=1) != truth, np.array([row["status"] == "ok" for row in rows])
     unsure, unfamiliar = (np.array([reason in row["reason"] for row in rows]) for reason in (UNSURE, UNFAMILIAR))
