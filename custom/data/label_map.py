@@ -24,16 +24,19 @@ def label_meanings(
     return meanings | ~meanings.any(dim=1, keepdim=True)
 
 
-def unmapped(source_classes: Sequence[str], meanings: Tensor) -> list[str]:
-    return [name for name, anything in zip(source_classes, meanings.all(dim=1), strict=True) if anything]
+def unusable(source_classes: Sequence[str], meanings: Tensor) -> list[str]:
+    """The classes that may be anything; or all, if the rest have one meaning, which would only mark their origin."""
+    known = ~meanings.all(dim=1)
+    several = len({tuple(row) for row in meanings[known].tolist()}) > 1
+    return [name for name, is_known in zip(source_classes, known, strict=True) if not (is_known and several)]
 
 
 def unmapped_notice(names: Sequence[str], classes: Sequence[str]) -> str:
     form = json.dumps({name: ["..."] for name in names})
     return (
-        f"The source's {', '.join(names)} examples teach the model nothing, because no target class has that name. "
-        f"Say what they are with --label_map, as '{form}', "
-        f"filling in one or more of {', '.join(classes)}."
+        f"The source's {', '.join(names)} examples teach the model nothing. Source labels are used only where at "
+        f"least two are known in the target's terms. Give --label_map '{form}', filling in one or more of "
+        f"{', '.join(classes)}."
     )
 
 

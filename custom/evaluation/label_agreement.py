@@ -8,6 +8,7 @@ from custom.errors import InputError
 LOCALITY, RIDGE = 3.0, 3.0
 WRONG_SHARES = torch.linspace(0.02, 0.46, 12)
 SHARPNESSES = torch.logspace(0, 1.7, 16)
+LEAST_TO_CALL_RANDOM = 200
 
 
 def _standard(features: Tensor) -> Tensor:
@@ -28,12 +29,20 @@ def left_out_votes(features: Tensor, labels: Tensor) -> Tensor:
 def chance_of_right_label(features: Tensor, labels: Tensor) -> Tensor:
     """[N], by Bayes' rule, for the share of wrong labels and the trust in the votes that best explain the labels."""
     labels = labels.unique(return_inverse=True)[1]
-    votes, others = left_out_votes(features, labels), max(int(labels.max()), 1)
-    own = (SHARPNESSES[:, None, None] * votes).softmax(dim=2)[:, torch.arange(len(labels)), labels]
+    votes, others, given = left_out_votes(features, labels), max(int(labels.max()), 1), (range(len(labels)), labels)
+    if _look_random(votes[given] - votes.mean(dim=0)[labels]):
+        return torch.zeros(len(labels))
+    own = torch.stack([(sharpness * votes).softmax(dim=1)[given] for sharpness in SHARPNESSES])
     wrong_share = WRONG_SHARES[:, None, None]
     right, wrong = ((1 - wrong_share) * own).flatten(0, 1), (wrong_share / others * (1 - own)).flatten(0, 1)
     best = (right + wrong).log().sum(dim=1).argmax()
     return right[best] / (right[best] + wrong[best])
+
+
+def _look_random(support: Tensor) -> bool:
+    """Each pair of images adds to both one's and the other's `support`, which doubles the variance of the sum."""
+    standard_errors = support.sum() / (2 * support.square().sum()).sqrt()
+    return len(support) >= LEAST_TO_CALL_RANDOM and not standard_errors > 2
 
 
 def cleanlab_verdict(features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:

@@ -84,13 +84,16 @@ class SliceEncoder(nn.Module):
 
     def texture_and_features(self, slices: Tensor) -> tuple[Tensor, Tensor]:
         """Each stage's mean and deviation by channel, [N, C], and the features."""
-        maps: list[Tensor] = []
+        texture: list[Tensor] = []
+
+        def record(module: nn.Module, inputs: Any, maps: Tensor) -> None:
+            texture.extend(torch.std_mean(maps, dim=(2, 3), correction=0))
+
         with ExitStack() as hooks:
             for stage in self.backbone.feature_info:
-                module = self.backbone.get_submodule(stage["module"])
-                hooks.enter_context(module.register_forward_hook(lambda _, __, output: maps.append(output.clone())))
+                hooks.enter_context(self.backbone.get_submodule(stage["module"]).register_forward_hook(record))
             features = self(slices)
-        return torch.cat([part for one in maps for part in torch.std_mean(one, (2, 3), correction=0)], dim=1), features
+        return torch.cat(texture, dim=1), features
 
     def _adaptive_norms(self) -> list[nn.BatchNorm2d]:
         layers = [layer for layer in self.modules() if isinstance(layer, nn.BatchNorm2d) and layer.weight.requires_grad]

@@ -1,5 +1,6 @@
 """Train several methods on the same splits, choosing any swept settings without the test patients."""
 
+import copy
 import itertools
 import json
 import logging
@@ -94,7 +95,7 @@ class Comparison:
         return grid[best]
 
     def _grid(self, method: str) -> list[dict[str, Any]]:
-        uses_source = self._workflow(method=method).parser.get_parsed_content("chosen_method")["uses_source"]
+        uses_source = self._entry("chosen_method", method=method)["uses_source"]
         swept = {
             name: values
             for name, values in self.plan.sweep.items()
@@ -114,7 +115,9 @@ class Comparison:
             logger.info("Training %s", name)
             receipt.unlink(missing_ok=True)
             nested = {"tracker#folder": str(self.output / "mlflow"), "tracker#parent": self.tracker.run_id}
-            workflow = self._workflow(**own, **nested, output_dir=str(folder))
+            workflow = ConfigWorkflow(
+                str(self.config), workflow_type="train", **flags, **nested, output_dir=str(folder)
+            )
             workflow.initialize()
             workflow.run()
             write_json(receipt, key)
@@ -131,8 +134,10 @@ class Comparison:
                 self._stamps[path] = digest([(one.scan.stamp(), one.label, one.patient, one.split) for one in cases])
         return self._stamps[path]
 
-    def _workflow(self, **own: Any) -> ConfigWorkflow:
-        return ConfigWorkflow(str(self.config), logging_file=False, workflow_type="train", **{**self.flags, **own})
+    def _entry(self, name: str, **own: Any) -> Any:
+        parser = ConfigParser(copy.deepcopy(self.defaults))
+        parser.update({**self.flags, **own})
+        return parser.get_parsed_content(name)
 
     def _check(self, flags: Mapping[str, Any]) -> None:
         """Before anything is trained."""
@@ -148,4 +153,4 @@ class Comparison:
             raise InputError(f"That is over {MOST_RUNS:,} runs. Sweep fewer values, or use fewer seeds.")
         for method in self.methods:
             for point in self._grid(method):
-                self._workflow(method=method, **point).parser.get_parsed_content("settings")
+                self._entry("settings", method=method, **point)

@@ -101,7 +101,7 @@ class TrainingSettings(RunSettings):
     head_learning_rate: Positive
     betas: tuple[Fraction, Fraction]
     weight_decay: NonNegative
-    transfer_weight: NonNegative
+    transfer_weight: NonNegative | None
     ranked_slices: Annotated[int, Field(ge=4)]
     weight_rate: NonNegative
     hypergradient: Literal["exact", "finite_differences"]

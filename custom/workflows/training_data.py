@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from custom.data.batches import CachedCases
-from custom.data.cache import ScanCache
-from custom.data.label_map import label_meanings, unmapped, unmapped_notice
+from custom.data.cache import Entry, ScanCache
+from custom.data.label_map import label_meanings, unmapped_notice, unusable
 from custom.data.labels import MAX_CLASSES, Case, LabelledSet, read_labelled_set
 from custom.data.marks import remembered
 from custom.data.patients import patient_numbers, patients_by_class
@@ -33,6 +33,7 @@ from custom.workflows.settings import TrainingSettings
 
 logger = logging.getLogger(__name__)
 SCREENING_SCANS = 128
+SOURCE_SLICE_WORTH, MOST_TRANSFER_WEIGHT = 2.0, 3.0
 
 
 class FoundData:
@@ -67,7 +68,7 @@ class FoundData:
         self.phantom = any(case.scan.phantom for case in self.target.cases)
         self.meanings = label_meanings(self.source_classes, self.classes, label_map) if self.source else None
         needs_map = self.meanings is not None and method["maps_labels"]
-        self.unmapped = unmapped(self.source_classes, self.meanings) if self.meanings is not None and needs_map else []
+        self.unmapped = unusable(self.source_classes, self.meanings) if self.meanings is not None and needs_map else []
         self.trains_on_source = self.unmapped != self.source_classes
         if self.unmapped:
             logger.warning("%s", unmapped_notice(self.unmapped, self.classes))
@@ -100,7 +101,7 @@ class TrainingData:
         # Curves alone come from the calibration patients: no epoch is chosen by them.
         self.watched_split = "calibration" if settings.train_on_validation else "validation"
         self.watched = self.calibration if settings.train_on_validation else self.validation
-        self.counts = {f"{split}_scans": count for split, count in Counter(splits).items()}
+        self.counts: dict[str, float] = {f"{split}_scans": count for split, count in Counter(splits).items()}
         self.counts["patients"] = len({case.patient for case in self.cases})
         logger.info(
             "%d patients; %d training, %d validation, %d calibration and %d test scans; classes: %s.%s",
@@ -124,6 +125,9 @@ class TrainingData:
         require_classes(examples, found.source_classes)
         self.source = CachedCases(examples, found.source_classes, source_cache) if found.source else None
         self.counts |= {"source_examples": len(examples)} if examples else {}
+        trained_on = [entry for entry, split in zip(entries, splits, strict=True) if split in parts[0]]
+        self.transfer_weight = _transfer_weight(settings, trained_on, source_entries)
+        self.counts |= {"transfer_weight": self.transfer_weight} if examples else {}
         self.learned = [entry for entry, split in zip(entries, splits, strict=True) if split not in ("test", "unused")]
         self.learned += source_entries
         contents += [entry.content for entry in source_entries]
@@ -164,6 +168,14 @@ class TrainingData:
 def write_split(path: Path, cases: Sequence[Case]) -> None:
     rows = dict.fromkeys((case.name, case.label, case.patient, case.split) for case in cases)
     write_bytes(path, csv_bytes([("path", "label", "patient", "split"), *rows]))
+
+
+def _transfer_weight(settings: TrainingSettings, target: Sequence[Entry], source: Sequence[Entry]) -> float:
+    """Unless it is given, it follows the sets' sizes, so that a few outside images cannot outvote a large target."""
+    if settings.transfer_weight is not None:
+        return settings.transfer_weight
+    own, outside = (sum(min(entry.slices, settings.slices) for entry in entries) for entries in (target, source))
+    return min(MOST_TRANSFER_WEIGHT, SOURCE_SLICE_WORTH * outside / own)
 
 
 def _tags(case: Case) -> set[str]:

@@ -1,6 +1,6 @@
 import pytest
 
-from custom.data.label_map import label_meanings, unmapped
+from custom.data.label_map import label_meanings, unusable
 from custom.errors import InputError
 
 SOURCE, TARGET = ["COVID", "NonCOVID", "normal", "other"], ["CP", "NCP", "Normal"]
@@ -9,7 +9,12 @@ SOURCE, TARGET = ["COVID", "NonCOVID", "normal", "other"], ["CP", "NCP", "Normal
 def test_equal_names_map_by_themselves_in_any_letter_case_and_an_unknown_class_may_be_anything():
     meanings = label_meanings(SOURCE, TARGET, {"covid": ["ncp"], "NonCOVID": ["CP", "NORMAL"]})
     assert meanings.int().tolist() == [[0, 1, 0], [1, 0, 1], [0, 0, 1], [1, 1, 1]]
-    assert unmapped(SOURCE, meanings) == ["other"]
+    assert unusable(SOURCE, meanings) == ["other"]
+
+
+def test_one_known_class_alone_is_of_no_use():
+    assert unusable(SOURCE, label_meanings(SOURCE, TARGET, {})) == SOURCE
+    assert unusable(SOURCE, label_meanings(SOURCE, TARGET, {"other": ["Normal"]})) == SOURCE
 
 
 def test_the_map_overrides_an_equal_name():

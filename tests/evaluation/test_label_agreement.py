@@ -31,6 +31,12 @@ def test_flipped_labels_get_a_low_chance_and_no_others_do(share, classes):
     assert ((chance_of_right_label(features, labels).numpy() < 0.5) == flipped).mean() > 0.95
 
 
+@pytest.mark.parametrize("rare_share", [0.5, 0.1])
+def test_labels_that_have_nothing_to_do_with_the_pictures_get_no_weight(rare_share):
+    labels = torch.tensor(np.random.default_rng(1).random(300) < rare_share).long()
+    assert not chance_of_right_label(clusters(300, 0)[0], labels).any()
+
+
 def test_cleanlab_is_given_what_it_needs_to_find_them_too():
     features, labels, flipped = clusters(300, 0.2)
     kept, quality = cleanlab_verdict(features, labels)

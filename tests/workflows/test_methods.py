@@ -73,6 +73,12 @@ def test_a_source_of_no_weight_leaves_the_model_of_no_source(train, runs):
     torch.testing.assert_close(state_of(unweighted), state_of(runs["nosrc"]))
 
 
+def test_a_small_source_gets_a_small_share_unless_one_is_given(phantom_sets, tmp_path):
+    for given, expected in ((None, 2 * 20 / (15 * TINY["slices"])), (5, 5)):
+        flags = {**TINY, **phantom_sets, "transfer_weight": given, "output_dir": tmp_path / str(given)}
+        assert workflow("train", **flags).parser.get_parsed_content("train#trainer").transfer_weight == expected
+
+
 def test_baselines_train_on_the_validation_scans_and_the_papers_method_does_not(phantom_sets, tmp_path):
     for method, expected in (("nosrc", {"train", "validation"}), ("cdrs", {"train"})):
         parser = workflow("train", **TINY, **phantom_sets, method=method, output_dir=tmp_path / method).parser
