@@ -16,6 +16,7 @@ RIDGE = 3.0
 # Where each sign makes junk likelier than not. The target's slices are at 0, and their spoiled copies at 1.
 LIMITS = torch.tensor([0.95, 0.6, 0.65])
 DOUBT = 0.05
+LUNG_GREY, LEAST_LUNG = 160, 0.03
 
 
 class Looks(NamedTuple):
@@ -30,6 +31,11 @@ def looks_of(encoder: SliceEncoder, slices: Tensor) -> Looks:
     device = next(encoder.parameters()).device
     parts = [encoder.texture_and_features(chunk.to(device) / 255) for chunk in slices.split(32)]
     return Looks(*(torch.cat(some).cpu() for some in zip(*parts, strict=True)))
+
+
+def shows_lung(drawn: Tensor) -> bool:
+    """Of uint8 lungs on white. To an encoder, a head or an abdomen looks much like a chest."""
+    return bool((drawn < LUNG_GREY).float().mean() > LEAST_LUNG)
 
 
 class JunkDetector:

@@ -28,7 +28,7 @@ def screening_of(output, target, source, seed):
         parser.get_parsed_content, ("weighting", "network", "data", "screening_view", "folders")
     )
     folders.lock.release()
-    return Screening("agreement", weights, network.encoder.eval(), data.for_screening(view))
+    return Screening("agreement", weights, network.encoder.eval(), data.source, data.for_screening(view))
 
 
 def cleanlab_scores(screening, seed):
