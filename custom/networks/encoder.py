@@ -44,6 +44,8 @@ class SliceEncoder(nn.Module):
         start = own_model(weights)
         if start is not None and (saved := start.card.network["backbone"]).split(".")[0] != backbone.split(".")[0]:
             raise InputError(f"{weights} holds a {saved}, not a {backbone}. Set the backbone to {saved}.")
+        if start is not None and backbone == "pixels":
+            raise InputError(f"{weights} is a 3D DenseNet, which has no slice encoder. Start from another model.")
         self.name, self.seen = backbone, start.card.seen if start else ""
         self.seen_with_labels = self.seen if start and start.card.classes else ""
         self.lesion_direction = start.lesion_direction() if start else None

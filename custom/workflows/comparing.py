@@ -46,21 +46,19 @@ class Comparison:
         self._stamps: dict[Path, str] = {}
         input_path("dataset_dir", flags["dataset_dir"], self.output)
 
-    def run(self) -> dict[str, dict[str, Any]]:
-        """Each method's metrics, by repeat."""
+    def run(self) -> None:
         with claim(self.output):
             described = {"method": "compare", "preset": self.flags.get("preset") or "full", "seed": self.plan.seeds[0]}
             experiment = self.flags.get("experiment", self.defaults["experiment"])
             self.tracker = Tracker(self.output / "mlflow", self.output / ".mlflow_run_id", experiment, described, False)
             try:
-                results = self._run_all()
+                self._run_all()
             except BaseException as error:
                 self.tracker.end("KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED")
                 raise
             self.tracker.end("FINISHED")
-        return results
 
-    def _run_all(self) -> dict[str, dict[str, Any]]:
+    def _run_all(self) -> None:
         results: dict[str, dict[str, Any]] = {method: {} for method in self.methods}
         trials: list[dict[str, Any]] = []
         for repeat, split in self.repeats.items():
@@ -77,7 +75,6 @@ class Comparison:
         lines = "".join(f"\n  {method:14} {score.mean:.3f}" for method, score in scores.items())
         phantom = next(iter(results[self.methods[0]].values()))["phantom"]
         logger.info("%sMean macro-F1:%s\nSee %s", "Phantom results. " * phantom, lines, self.output / "comparison.html")
-        return results
 
     def _choose(self, method: str, repeat: str, trials: list[dict[str, Any]]) -> dict[str, Any]:
         """Each repeat chooses for itself, because its validation patients are another repeat's test patients."""
@@ -95,21 +92,18 @@ class Comparison:
         return grid[best]
 
     def _grid(self, method: str) -> list[dict[str, Any]]:
-        uses_source = self._entry("chosen_method", method=method)["uses_source"]
-        swept = {
-            name: values
-            for name, values in self.plan.sweep.items()
-            if uses_source or not name.startswith(OF_THE_SOURCE)
-        }
+        swept = self._heeded(method, self.plan.sweep)
         return [dict(zip(swept, values, strict=True)) for values in itertools.product(*swept.values())]
+
+    def _heeded(self, method: str, settings: Mapping[str, Any]) -> dict[str, Any]:
+        uses_source = self._entry("chosen_method", method=method)["uses_source"]
+        return {name: value for name, value in settings.items() if uses_source or not name.startswith(OF_THE_SOURCE)}
 
     def _train(self, name: str, **own: Any) -> dict[str, Any]:
         """A finished run is kept for as long as its settings and its input files are the same."""
-        folder, flags = self.output / name, {**self.flags, **own}
+        folder, flags = self.output / name, self._heeded(own["method"], self.flags) | own
         decisive = {flag: value for flag, value in flags.items() if flag not in OF_THE_MACHINE}
-        inputs = [
-            self._stamp(flag, flags[flag]) for flag in flags if flag.endswith(("_dir", "encoder")) and flag in decisive
-        ]
+        inputs = [self._stamp(flag, value) for flag, value in decisive.items() if flag.endswith(("_dir", "encoder"))]
         key, receipt = digest(__version__, self.defaults, decisive, inputs), folder / ".finished.json"
         if not (receipt.exists() and (folder / "metrics.json").exists() and json.loads(receipt.read_bytes()) == key):
             logger.info("Training %s", name)

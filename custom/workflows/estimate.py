@@ -8,8 +8,8 @@ import torch
 from custom.data.labels import LabelledSet
 from custom.engines.compute import Compute
 from custom.networks import ScanClassifier
+from custom.workflows.found_data import FoundData
 from custom.workflows.settings import TrainingSettings
-from custom.workflows.training_data import FoundData
 
 logger = logging.getLogger(__name__)
 TIMED_PIXELS = 8 * 224**2

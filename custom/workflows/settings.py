@@ -113,6 +113,13 @@ class TrainingSettings(RunSettings):
     tuning: bool
     final_fit: bool
 
+    @field_validator("fold")
+    @classmethod
+    def _one_of_the_folds(cls, fold: tuple[int, int] | None) -> tuple[int, int] | None:
+        if fold is not None and fold[0] >= fold[1]:
+            raise ValueError("give the fold, counted from 0, then the number of folds")
+        return fold
+
     @field_validator("pooling")
     @classmethod
     def _volumes_need_pixels(cls, pooling: str, given: ValidationInfo) -> str:

@@ -81,7 +81,9 @@ def test_folds_test_each_scan_once_and_a_rerun_trains_only_what_is_missing_or_ch
     tested = [path for run in first for path in paths_in(run, "test")]
     assert len(tested) == len(set(tested)) == 18
     shutil.rmtree(lost := output / "runs/nosrc/seed0-fold1")
-    compare(str(data), str(output), folds=2, workers=0, **QUICK)
+    compare(
+        str(data), str(output), folds=2, methods="nosrc", workers=0, source_dir=str(phantom_sets["source_dir"]), **QUICK
+    )
     second = written(output)
     assert [run for run in first if second[run] != first[run]] == [lost]
     (data / "covid/covid-0-01.nii.gz").rename(data / "normal/covid-0-01.nii.gz")
