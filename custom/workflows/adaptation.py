@@ -21,8 +21,8 @@ from custom.networks.model_file import ModelFile
 from custom.workflows.evaluation import class_indices
 from custom.workflows.few_shot_data import FewShotData
 from custom.workflows.few_shot_model import save_with_predictions
+from custom.workflows.found_data import FoundData
 from custom.workflows.runs import Run
-from custom.workflows.training_data import FoundData
 
 logger = logging.getLogger(__name__)
 MAX_CASES = 2000  # leaving each patient out takes time with the square of their number

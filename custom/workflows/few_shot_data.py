@@ -15,8 +15,9 @@ from custom.data.preprocessing import ScanPreprocessing
 from custom.data.splits import patient_folds
 from custom.errors import InputError
 from custom.files import digest
+from custom.workflows.found_data import FoundData
 from custom.workflows.preparation import audited, usable_cases
-from custom.workflows.training_data import FoundData, write_split
+from custom.workflows.training_data import write_split
 
 logger = logging.getLogger(__name__)
 

@@ -2,7 +2,6 @@
 
 import logging
 from pathlib import Path
-from typing import Any
 
 from custom.data.label_map import label_meanings, unmapped_notice, unusable
 from custom.data.labels import MAX_CLASSES, LabelledSet, read_labelled_set
@@ -15,18 +14,23 @@ logger = logging.getLogger(__name__)
 
 
 class FoundData:
-    """The target set and the source set, known from their headers alone."""
+    """The target set and the source set, known from their headers alone.
+
+    Args:
+        maps_labels: the method needs the source's labels in the target's terms.
+    """
 
     def __init__(
         self,
         folders: TrainingFolders,
-        method: dict[str, Any],
         normal_class: str | None,
-        label_map: dict[str, list[str]],
+        uses_source: bool = False,
+        label_map: dict[str, list[str]] | None = None,
+        maps_labels: bool = False,
     ) -> None:
         folders.generate_if_asked()
         self.target = _read(folders.dataset, "The target set")
-        self.source = _read(folders.source, "The source set") if method["uses_source"] and folders.source else None
+        self.source = _read(folders.source, "The source set") if uses_source and folders.source else None
         self.classes = self.target.classes
         if len(self.classes) < 2:
             raise InputError(f"The target set has one class, {self.classes[0]!r}. A classifier needs two or more.")
@@ -44,9 +48,9 @@ class FoundData:
         self.source_normal = None if source_normal is None else self.source_classes.index(source_normal)
         self.source_holds_volumes = self.source is not None and self.source.holds_volumes
         self.phantom = any(case.scan.phantom for case in self.target.cases)
-        self.meanings = label_meanings(self.source_classes, self.classes, label_map) if self.source else None
+        self.meanings = label_meanings(self.source_classes, self.classes, label_map or {}) if self.source else None
         self.unmapped = []
-        if self.meanings is not None and method["maps_labels"]:
+        if self.meanings is not None and maps_labels:
             self.unmapped = unusable(self.source_classes, self.meanings)
         self.trains_on_source = self.unmapped != self.source_classes
         if self.unmapped:
