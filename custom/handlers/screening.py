@@ -52,11 +52,18 @@ class Screening:
             if junk is None:
                 weights = cleanlab_verdict(looks.texture, labels)[0]
             else:
-                weights = junk.chance_of_sound(looks).minimum(chance_of_right_label(looks.texture, labels))
-                weights *= torch.tensor([shows_lung(self.drawn.middle_slice(row)) for row in rows.tolist()])
+                sound = junk.chance_of_sound(looks)
+                sound *= torch.tensor([shows_lung(self.drawn.middle_slice(row)) for row in rows.tolist()])
+                # About a quarter of junk passes for sound. Where most is junk, that is most of what passes.
+                weights = sound.minimum(chance_of_right_label(looks.texture, labels)) * (sound.mean() >= 0.5)
             self.weights.values[rows] = weights.to(self.weights.values)
         doubted = int((self.weights.values < 0.5).sum())
         logger.info("Screening gave %d of %d source examples a weight under 0.5.", doubted, len(self.source))
+        if not self.weights.values.any():
+            logger.warning(
+                "The source teaches the model nothing: most of it does not look like sound chest slices, or its labels "
+                "look random. Clean it, or trust it all with --method pooled."
+            )
 
     def _junk_detector(self, seed: int) -> JunkDetector:
         return JunkDetector(

@@ -95,6 +95,7 @@ def _score_test_split(
         )
         nearest.write(run.workspace / "nearest_source.csv")
         training["nearest_source"] = png(nearest.figure())
+        training["source_refused"] = not weights.any()
         if weights.min() < weights.max():
             training["lowest_weights"] = png(weights_figure(data.source, weights.cpu().numpy(), ["Lowest"]))
     evidence, page = {row.scan.identity(): row.evidence for row in rows}, run.workspace / "report.html"

@@ -48,7 +48,7 @@ def test_a_name_in_tags_and_folders_reaches_neither_mlflow_nor_the_model(phantom
     assert done.returncode == 0, done.stderr
     assert NAME in (output / "source_weights.csv").read_text()
     stored = [file for file in (output / "mlflow").rglob("*") if file.is_file()]
-    assert len(stored) > 6
+    assert {file.suffix for file in stored} == {".db", ".csv", ".png", ".json"}
     for file in [*stored, output / "model.pt"]:
         assert NAME.lower().encode() not in (file.read_bytes() + bytes(file)).lower()
     assert f"mlflow ui --backend-store-uri sqlite:///{output}/mlflow/mlflow.db" in done.stdout

@@ -30,7 +30,7 @@ def test_flags_are_checked_however_they_are_written(flag):
         ({"source_dir": None, "method": "cdrs"}, "needs outside images"),
         ({"dataset_dir": None}, "--source_dir needs --dataset_dir"),
         ({"preset": "smal"}, "Choose from: full, small"),
-        ({"method": "CDRS2"}, "Choose from: cdrs, nosrc"),
+        ({"method": "CDRS2"}, "Choose from: nosrc, pooled, screened"),
         ({"epochs": 0}, "--epochs 0"),
         ({"mixed_precision": "perhaps"}, "--mixed_precision 'perhaps'"),
         ({"device": "cuda:99"}, "not available"),

@@ -1,9 +1,11 @@
 import json
 import shutil
 
+import numpy as np
 import pydicom
 import pytest
 import torch
+from PIL import Image
 
 from custom.data.phantom_sets import write_phantom_scans
 from custom.engines.compute import Compute
@@ -71,6 +73,14 @@ def test_the_3d_densenet_trains_and_its_model_scores_a_folder(train, phantom_set
 def test_a_source_of_no_weight_leaves_the_model_of_no_source(train, runs):
     unweighted = train(method="pooled", **{"weighting#start": 0.0})
     torch.testing.assert_close(state_of(unweighted), state_of(runs["nosrc"]))
+
+
+def test_a_source_of_mostly_junk_is_not_learned_from(train, runs, phantom_sets, tmp_path, caplog):
+    source, generator = shutil.copytree(phantom_sets["source_dir"], tmp_path / "source"), np.random.default_rng(0)
+    for file in sorted(source.glob("*.png"))[6:]:
+        Image.fromarray(generator.integers(256, size=(6, 6), dtype=np.uint8)).resize((96, 96)).save(file)
+    torch.testing.assert_close(state_of(train(source_dir=source)), state_of(runs["nosrc"]))
+    assert "most of it does not look like sound chest slices" in caplog.text
 
 
 def test_a_small_source_gets_a_small_share_unless_one_is_given(phantom_sets, tmp_path):

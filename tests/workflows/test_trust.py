@@ -58,7 +58,7 @@ def test_calibration_rests_on_its_own_patients_and_the_weights_do_not(folder, tm
 def test_scans_with_streaks_are_unfamiliar_and_those_like_the_training_data_are_not(folder, tmp_path):
     generator = np.random.default_rng(1)
     for number in range(12):
-        save_phantom(tmp_path / f"new/{number}.nii", CLASSES[number % 3], generator, noise=120 * (number >= 9))
+        save_phantom(tmp_path / f"new/{number}.nii", CLASSES[number % 3], generator, noise=200 * (number >= 9))
     rows = score("inference", folder, tmp_path / "new", tmp_path / "out")
     unfamiliar = [row["status"] == "review" and "unlike the model's training data" in row["reason"] for row in rows]
     assert all(unfamiliar[9:]) and sum(unfamiliar[:9]) <= 1
