@@ -97,10 +97,11 @@ def test_a_3d_source_gets_the_targets_architecture_and_finite_differences_run(ph
 def test_a_model_of_whole_bodies_is_scored_on_whole_bodies_with_no_flag(phantom_sets, tmp_path):
     flags = {"dataset_dir": phantom_sets["source_dir"]}
     run_config("train", **TINY, **flags, lungs_only=False, output_dir=tmp_path / "model")
-    parser = run_config("inference", **flags, checkpoint=tmp_path / "model/model.pt", output_dir=tmp_path / "out")
-    job = parser.get_parsed_content("job")
-    drawn = job.prepare(job.journal.predictions()[0].scan).pixels
-    assert drawn[0, 0, 0] == pytest.approx(255 * 350 / 1500, abs=4)  # the picture's own air
+    for config in ("inference", "evaluate"):
+        parser = run_config(config, **flags, checkpoint=tmp_path / "model/model.pt", output_dir=tmp_path / config)
+        job = parser.get_parsed_content("job")
+        drawn = job.prepare(job.journal.predictions()[0].scan).pixels
+        assert drawn[0, 0, 0] == pytest.approx(255 * 350 / 1500, abs=4)  # the picture's own air
 
 
 def test_a_target_of_single_slices_gives_a_model_that_scores_each_picture(phantom_sets, tmp_path):
