@@ -25,6 +25,7 @@ ROOT = Path(__file__).resolve().parent.parent
 BUNDLE = ROOT / "bundle"
 REAL_CT = Path(os.environ.get("REAL_CT", ROOT.parent / "shared" / "data"))
 needs_real_ct = pytest.mark.skipif(not REAL_CT.is_dir(), reason="no real CT here; set REAL_CT to its folder")
+COVID_CT_MAP = {"COVID": "NCP", "NonCOVID": ["CP", "Normal"]}
 RUN_IDS = {"train": "training", "evaluate": "evaluating", "inference": "inference"}
 RUN_IDS |= {"pretrain": "training", "fewshot": "training"}
 TINY = {

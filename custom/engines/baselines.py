@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from custom.data.batches import Batch
-from custom.engines.compute import Parameters
-from custom.engines.learner import snapshot, trainable
+from custom.engines.compute import Parameters, trainable
+from custom.engines.learner import snapshot
 from custom.engines.target_trainer import TargetTrainer
 from custom.engines.three_level_trainer import PullBack, ThreeLevelTrainer
 
@@ -16,7 +16,7 @@ class TiedWeights(ThreeLevelTrainer):
     def couple(self, scans: Batch, examples: Batch) -> tuple[Tensor, Tensor, PullBack]:
         encoder = self.target.network.encoder
         return (
-            self.compute.encode(encoder, scans.slices),
+            self.compute.encode_together(encoder, scans.slices),
             _squared_distance(trainable(encoder), snapshot(self.source.network.encoder)),
             lambda v: {name: -2 * part for name, part in v.items()},
         )

@@ -1,63 +1,42 @@
 """Run encoders on the device: in chunks, so that memory is bounded, and in mixed precision where it is native."""
 
-import ctypes
-import platform
-import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call, jvp
-from torch.overrides import TorchFunctionMode
+from torch.func import functional_call
 from torch.utils.checkpoint import checkpoint
 
-from custom.errors import InputError
+from custom.engines.chunks import Chunks
+from custom.engines.devices import DepthwiseInFloat32, choose_device, has_bfloat16, reuse_freed_memory
+from custom.engines.tangent import tangent
 from custom.networks import SliceEncoder
 
 Parameters = dict[str, Tensor]
 CPU_CHUNK = 32
-CUDA_SLICES_PER_GB = 4
-
-warnings.filterwarnings("ignore", message=".*torch.jit.script.*deprecated")  # raised inside torch.func.jvp
+CUDA_SLICES_PER_GB = 2  # in float32
 
 
-def choose_device(name: str | torch.device | None) -> torch.device:
-    if name is None:
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        device = torch.device(name)
-    except (RuntimeError, TypeError) as error:
-        raise InputError(f"--device {name} is not a device. Use cpu, cuda or cuda:N.") from error
-    if device.type != "cpu" and not (device.type == "cuda" and (device.index or 0) < torch.cuda.device_count()):
-        raise InputError(f"--device {name} is not available on this machine. Use --device cpu.")
-    return device
+def trainable(module: nn.Module) -> Parameters:
+    return {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
 
 
-def has_bfloat16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.get_device_capability(device)[0] >= 8
-    return torch.cpu._is_avx512_bf16_supported()
+class Pass(NamedTuple):
+    """An encoder's `features` [N, D], which outlive a step of its optimiser.
 
+    Attributes:
+        point: the parameters as they were.
+        tangent: the features' derivative along a direction from there. Backward passes must retain the graph.
+        moved_to: the features with other parameters, in full precision: bfloat16 would round a small move away.
+    """
 
-def reuse_freed_memory() -> None:
-    """glibc returns each large activation to the kernel, and faulting it back in costs as much as a layer."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        for option in (trim_threshold, mmap_threshold):
-            ctypes.CDLL(None).mallopt(option, 2**30)
-
-
-class _DepthwiseInFloat32(TorchFunctionMode):
-    """On a CPU, the weight gradient of a depthwise convolution takes up to 20 times as long in bfloat16."""
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is torch.conv2d and args[1].requires_grad and args[1].shape[1] == 1 < args[0].shape[1]:
-            with torch.autocast("cpu", enabled=False):
-                return function(args[0].float(), *args[1:], **kwargs or {}).bfloat16()
-        return function(*args, **kwargs or {})
+    features: Tensor
+    point: Parameters
+    tangent: Callable[[Parameters], Tensor]
+    moved_to: Callable[[Parameters], Tensor]
 
 
 class Compute:
@@ -65,7 +44,7 @@ class Compute:
 
     Args:
         device: None is CUDA where present.
-        chunk_size: the most slices whose activations exist at once; None suits the paper's networks to the device.
+        chunk_size: the most slices in a pass whose activations are kept; None suits the paper's networks to the device.
     """
 
     def __init__(
@@ -76,56 +55,59 @@ class Compute:
             reuse_freed_memory()
         self.bfloat16 = mixed_precision and has_bfloat16(device)
         if chunk_size is None and device.type == "cuda":
-            chunk_size = int(torch.cuda.get_device_properties(device).total_memory / 1e9 * CUDA_SLICES_PER_GB)
+            gigabytes = torch.cuda.get_device_properties(device).total_memory / 1e9
+            chunk_size = int(gigabytes * CUDA_SLICES_PER_GB * (1 + self.bfloat16))
         self.chunk_size = chunk_size or CPU_CHUNK
 
     def encode(self, encoder: nn.Module, slices: Tensor) -> Tensor:
-        """Differentiable. Beyond one chunk, the backward pass recomputes activations instead of keeping them."""
-        full = next(encoder.parameters()).dtype
+        """In this process alone."""
+        return _bounded(Chunks(slices, self.chunk_size), partial(self._forward, encoder, {}))
 
-        trains_on_cpu = self.bfloat16 and self.device.type == "cpu" and torch.is_grad_enabled()
-        exceptions = _DepthwiseInFloat32 if trains_on_cpu else nullcontext
+    def encode_together(self, encoder: nn.Module, slices: Tensor) -> Tensor:
+        """Every process calls it, with the same slices."""
+        return _bounded(self._shared(encoder, slices), partial(self._forward, encoder, {}))
+
+    def record(self, encoder: nn.Module, slices: Tensor) -> Pass:
+        """`encode_together`, for features that the hypergradient passes through."""
+        chunks, kept = self._shared(encoder, slices), []
+        point = {name: value.clone() for name, value in trainable(encoder).items()}  # optimisers step in place
 
         def forward(chunk: Tensor) -> Tensor:
-            with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16), exceptions():
-                return encoder(chunk.to(full) / 255).to(full)
+            features = self._forward(encoder, point, chunk)
+            if len(chunks.mine) == 1:
+                kept.append(features)
+            return features
 
-        if torch.is_grad_enabled() and len(slices) > self.chunk_size:
-            return self._by_chunk(partial(checkpoint, forward, use_reentrant=False), slices)
-        return self._by_chunk(forward, slices)
+        def along(direction: Parameters, chunk: Tensor) -> Tensor:
+            features = kept[0] if kept else forward(chunk)
+            return tangent(features, [point[name] for name in direction], [*direction.values()])
+
+        @torch.no_grad()
+        def moved_to(other: Parameters) -> Tensor:
+            return chunks.map(partial(self._forward, encoder, other, precise=True))
+
+        return Pass(_bounded(chunks, forward), point, lambda way: chunks.map(partial(along, way)), moved_to)
 
     @torch.no_grad()
-    def measure_statistics(self, encoder: SliceEncoder, slices: Tensor) -> None:
+    def measure_statistics(self, encoder: SliceEncoder, sample: Callable[[], Tensor]) -> None:
         """Set batch norm's statistics for evaluation, unless they are frozen."""
         if encoder.batch_norm == "batch":
             with encoder.measuring_statistics():
-                self.encode(encoder, slices.to(self.device))
+                self.encode(encoder, sample().to(self.device))
 
-    @torch.no_grad()
-    def encode_at(self, encoder: nn.Module, point: Parameters, slices: Tensor) -> Tensor:
-        """With other parameters. Always in full precision: bfloat16 would round a small perturbation away."""
-        full = next(encoder.parameters()).dtype
-        return self._by_chunk(lambda chunk: functional_call(encoder, point, chunk.to(full) / 255), slices)
+    def _shared(self, encoder: nn.Module, slices: Tensor) -> Chunks:
+        return Chunks(slices, self.chunk_size, shared=True, divisible=getattr(encoder, "batch_norm", "") == "frozen")
 
-    @torch.no_grad()
-    def tangent(self, encoder: nn.Module, point: Parameters, direction: Parameters, slices: Tensor) -> Tensor:
-        """The derivative of the features along `direction`, at the parameters `point`."""
-        full = next(encoder.parameters()).dtype
-        # Forward mode fails under autocast, so everything is cast by hand.
-        working = torch.bfloat16 if self.bfloat16 else full
-        fixed = {name: value for name, value in encoder.state_dict().items() if name not in point}
-        fixed, point, direction = (
-            {name: value.to(working) for name, value in values.items()} for values in (fixed, point, direction)
-        )
+    def _forward(self, encoder: nn.Module, point: Parameters, chunk: Tensor, precise: bool = False) -> Tensor:
+        full, rounds = next(encoder.parameters()).dtype, self.bfloat16 and not precise
+        trains_on_cpu = rounds and self.device.type == "cpu" and torch.is_grad_enabled()
+        exceptions = DepthwiseInFloat32() if trains_on_cpu else nullcontext()
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=rounds), exceptions:
+            grey = chunk.to(full) / 255
+            return (functional_call(encoder, point, grey) if point else encoder(grey)).to(full)
 
-        def along(chunk: Tensor) -> Tensor:
-            inputs = (chunk.to(full) / 255).to(working)
-            return jvp(lambda moving: functional_call(encoder, (moving, fixed), inputs), (point,), (direction,))[1]
 
-        return self._by_chunk(along, slices).to(full)
-
-    def _by_chunk(self, function: Callable[[Tensor], Tensor], slices: Tensor) -> Tensor:
-        """Slices are dealt out in turn, so that each chunk's batch statistics come from many scans."""
-        count = -(-len(slices) // self.chunk_size)
-        dealt = torch.cat([torch.arange(first, len(slices), count) for first in range(count)])
-        return torch.cat([function(slices[first::count]) for first in range(count)])[dealt.argsort()]
+def _bounded(chunks: Chunks, forward: Callable[[Tensor], Tensor]) -> Tensor:
+    """Beyond one chunk, the backward pass recomputes activations instead of keeping them."""
+    recomputes = torch.is_grad_enabled() and len(chunks.mine) > 1
+    return chunks.map(partial(checkpoint, forward, use_reentrant=False) if recomputes else forward)

@@ -4,13 +4,14 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-import ignite.distributed as distributed
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
+from custom import processes
 from custom.data.batches import Batch
 from custom.engines.seeded_trainer import SeededTrainer
+from custom.errors import InputError
 from custom.losses import ContrastiveLoss
 from custom.networks.momentum_contrast import MomentumContrast
 
@@ -18,13 +19,13 @@ logger = logging.getLogger(__name__)
 COLLAPSED_SPREAD = 0.05
 
 
-def norm_groups(count: int, group_size: int, processes: int = 1) -> tuple[list[Tensor], list[Tensor]]:
+def norm_groups(count: int, group_size: int) -> tuple[list[Tensor], list[Tensor]]:
     """The rows that share batch-norm statistics: among the queries, and among the keys.
 
     If a query and its key had the same companions, their statistics would tell them from the queue's keys.
     So queries are cut into runs, and keys are dealt out in turn.
     """
-    rows, groups = torch.arange(count), max(2, processes, -(-count // group_size))
+    rows, groups = torch.arange(count), max(2, -(-count // group_size))
     return list(rows.tensor_split(groups)), [rows[first::groups] for first in range(groups)]
 
 
@@ -53,24 +54,27 @@ class ContrastTrainer(SeededTrainer):
 
     def step(self, batches: dict[str, Batch]) -> dict[str, Tensor]:
         network, queue, batch = self.network.train(), self.network.queue, batches["target"]
-        processes, count = distributed.get_world_size(), len(batch.slices)
-        mine = slice(distributed.get_rank(), None, processes)
+        count, mine = len(batch.slices), slice(processes.rank(), None, processes.count())
         query_views, key_views = self.views(batch.slices)
-        query_groups, key_groups = norm_groups(count, self.compute.chunk_size, processes)
+        query_groups, key_groups = norm_groups(count, self.compute.chunk_size)
+        if len(query_groups) < processes.count():
+            raise InputError(
+                f"A batch has {len(query_groups)} groups for {processes.count()} processes. Lower --norm_group_size."
+            )
 
         keys, losses = queue.keys.new_zeros(count, queue.keys.shape[1]), queue.keys.new_zeros(count)
         with torch.no_grad():
             network.update_key_side()
             for rows in key_groups[mine]:
                 keys[rows] = self._embed(network.key_encoder, network.key_projection, key_views[rows])
-        _sum_over_processes([keys])
+        processes.add_up([keys])
 
         for rows in query_groups[mine]:
             queries = self._embed(network.encoder, network.projection, query_views[rows])
             some = self.loss(queries, keys[rows], queue.keys, own=batch.rows[rows, None] == queue.rows)
             (some.sum() / count).backward()
             losses[rows] = some.detach()
-        _sum_over_processes([losses, *(part.grad for part in network.query_parameters() if part.grad is not None)])
+        processes.add_up([losses, *(part.grad for part in network.query_parameters() if part.grad is not None)])
         self.optimizer.step()
         self.optimizer.zero_grad()
         queue.push(keys, batch.rows)
@@ -86,10 +90,4 @@ class ContrastTrainer(SeededTrainer):
         if self.state.metrics["embedding_spread"] < COLLAPSED_SPREAD:
             logger.warning("All slices get nearly the same embedding. If that lasts, lower --learning_rate.")
         if self.state.epoch == self.state.max_epochs:
-            self.compute.measure_statistics(self.network.encoder, self.batches.streams["target"].sample())
-
-
-def _sum_over_processes(tensors: list[Tensor]) -> None:
-    if distributed.get_world_size() > 1:
-        for work in [torch.distributed.all_reduce(tensor, async_op=True) for tensor in tensors]:
-            work.wait()
+            self.compute.measure_statistics(self.network.encoder, self.batches.streams["target"].sample)

@@ -10,8 +10,7 @@ from tqdm import tqdm
 
 from custom.data.batches import Batch, CachedCases, sample_slices
 from custom.data.episodes import Episode, LabelledPool
-from custom.engines.compute import Compute
-from custom.engines.learner import trainable
+from custom.engines.compute import Compute, trainable
 from custom.errors import InputError
 from custom.evaluation.familiarity import MOST_SCANS, TypicalFeatures
 from custom.networks import ScanClassifier
@@ -65,7 +64,7 @@ class EpisodeTuner:
         if episodes:
             torch.manual_seed(int(generator.integers(2**63)))
             self._descend(episodes, generator)
-            self.compute.measure_statistics(self.network.encoder, sample_slices(self.cases, pool.rows, seed))
+            self.compute.measure_statistics(self.network.encoder, lambda: sample_slices(self.cases, pool.rows, seed))
             self.network.eval()
             self._encoder, self._features = self._fresh_features()
         if self._lacks_lesion_direction():

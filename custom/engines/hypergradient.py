@@ -12,31 +12,18 @@ function of them, never a second-order graph through a network.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd import grad
 
-from custom.engines.compute import Compute, Parameters
+from custom.engines.compute import Parameters, Pass
 
 Coupling = Callable[[Tensor, Tensor], Tensor]
 ExampleLosses = Callable[[Tensor], Tensor]
 
 
-class Pass(NamedTuple):
-    """An encoder's `features` [N, D] of `slices`, as they were with the parameters `point`."""
-
-    encoder: nn.Module
-    point: Parameters
-    slices: Tensor
-    features: Tensor
-
-
 class Hypergradient(ABC):
-    def __init__(self, compute: Compute) -> None:
-        self.compute = compute
-
     @abstractmethod
     def through_transfer(self, target: Pass, v: Parameters, source_features: Tensor, coupling: Coupling) -> Tensor:
         """The derivative along `v` of ∂coupling/∂source_features, [N, D_source]."""
@@ -50,13 +37,13 @@ class ExactHypergradient(Hypergradient):
     """One forward-mode pass through each encoder."""
 
     def through_transfer(self, target: Pass, v: Parameters, source_features: Tensor, coupling: Coupling) -> Tensor:
-        motion = self.compute.tangent(target.encoder, target.point, v, target.slices)
+        motion = target.tangent(v)
         by_source, by_target = _leaf(source_features), _leaf(target.features)
         (slope,) = grad(coupling(by_source, by_target), by_target, create_graph=True)
         return grad(slope, by_source, motion)[0]
 
     def through_source(self, source: Pass, w: Parameters, losses_of: ExampleLosses, lengths: Tensor) -> Tensor:
-        motion = self.compute.tangent(source.encoder, source.point, w, source.slices)
+        motion = source.tangent(w)
         features = _leaf(source.features)
         (slope,) = grad(losses_of(features).sum(), features)  # each slice belongs to one example's loss
         return torch.stack([own.sum() for own in (slope * motion).split(lengths.tolist())])
@@ -65,8 +52,7 @@ class ExactHypergradient(Hypergradient):
 class FiniteDifferences(Hypergradient):
     """The paper's central differences, after DARTS (Liu et al. 2019): the parameters move `radius` each way."""
 
-    def __init__(self, compute: Compute, radius: float = 0.01) -> None:
-        super().__init__(compute)
+    def __init__(self, radius: float = 0.01) -> None:
         self.radius = radius
 
     def through_transfer(self, target: Pass, v: Parameters, source_features: Tensor, coupling: Coupling) -> Tensor:
@@ -80,7 +66,7 @@ class FiniteDifferences(Hypergradient):
         length = torch.nn.utils.get_total_norm(list(direction.values())).clamp_min(1e-30)
         step = {name: value / length * self.radius for name, value in direction.items()}
         ahead, behind = (
-            outcome(self.compute.encode_at(at.encoder, {n: at.point[n] + sign * step[n] for n in step}, at.slices))
+            outcome(at.moved_to({name: at.point[name].detach() + sign * step[name] for name in step}))
             for sign in (1, -1)
         )
         return (ahead - behind) * (length / (2 * self.radius))

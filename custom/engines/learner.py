@@ -8,13 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from custom import processes
 from custom.data.batches import Batch
-from custom.engines.compute import Parameters
+from custom.engines.compute import Parameters, trainable
 from custom.networks import ScanClassifier
-
-
-def trainable(module: nn.Module) -> Parameters:
-    return {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
 
 
 def snapshot(module: nn.Module) -> Parameters:
@@ -24,6 +21,7 @@ def snapshot(module: nn.Module) -> Parameters:
 def gradient(output: Tensor, module: nn.Module, cotangent: Tensor | None = None) -> Parameters:
     parameters = trainable(module)
     slopes = torch.autograd.grad(output, [*parameters.values()], cotangent, materialize_grads=True)
+    processes.average(slopes)
     return dict(zip(parameters, slopes, strict=True))
 
 
@@ -87,11 +85,12 @@ class Learner:
 
         return classify
 
-    def descend(self, loss: Tensor) -> None:
-        loss.backward()
+    def descend(self, loss: Tensor, retain_graph: bool = False) -> None:
+        loss.backward(retain_graph=retain_graph)
         self.step()
 
     def step(self) -> None:
+        processes.average([part.grad for part in self.network.parameters() if part.grad is not None])
         self.optimizer.step()
         self.optimizer.zero_grad()
 

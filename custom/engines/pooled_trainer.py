@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from custom.data.batches import Batch
-from custom.engines.hypergradient import Pass
+from custom.engines.compute import Pass
 from custom.engines.learner import gradient, snapshot
 from custom.engines.source_trainer import SourceTrainer
 
@@ -16,16 +16,16 @@ class PooledTrainer(SourceTrainer):
         # The target draws its random numbers first, so at weights of zero this is `nosrc` to the last digit.
         target_loss = self.target_loss(batches)
         examples = self.augmentation(batches["source"])
-        features = self.compute.encode(self.target.network.encoder, examples.slices)
+        at_phi = self.compute.record(self.target.network.encoder, examples.slices)
         if "validation" in batches:
-            slopes = self._slopes(features.detach(), examples, batches["validation"])
-            self.weights.update(examples.rows, -self.target.learning_rate * self.transfer_weight * slopes / len(slopes))
-        source_loss = self.weighted_loss(features, examples)
+            slopes = self._slopes(at_phi, examples, batches["validation"])
+            self.update_weights(examples, -self.target.learning_rate * self.transfer_weight * slopes / len(slopes))
+        source_loss = self.weighted_loss(at_phi.features, examples)
         self.target.descend(target_loss + self.transfer_weight * source_loss)
         self.source.step()  # only a head of its own still has a gradient
         return {"loss/source": source_loss, "loss/target": target_loss}
 
-    def _slopes(self, features: Tensor, examples: Batch, held_out: Batch) -> Tensor:
+    def _slopes(self, at_phi: Pass, examples: Batch, held_out: Batch) -> Tensor:
         """The product of each example's gradient with that of the validation loss, [B] (Ren et al. 2018)."""
         network, losses_of = self.target.network, self.source.replayable_losses(examples)
         v = gradient(self.validation_loss(held_out), network)
@@ -33,10 +33,10 @@ class PooledTrainer(SourceTrainer):
             {name.removeprefix(part): value for name, value in v.items() if name.startswith(part)}
             for part in ("encoder.", "head.")
         )
-        at_phi = Pass(network.encoder, snapshot(network.encoder), examples.slices, features)
         slopes = self.hypergradient.through_source(at_phi, of_encoder, losses_of, examples.lengths)
         if self.source.network is network:
             with torch.backends.cudnn.flags(enabled=False):  # cuDNN's LSTM has no second derivative
+                features = at_phi.features.detach()
                 point, direction = tuple(snapshot(network.head).values()), tuple(of_head.values())
                 slopes += torch.autograd.functional.jvp(
                     lambda *values: losses_of(features, dict(zip(of_head, values, strict=True))), point, direction

@@ -9,6 +9,7 @@ from ignite.engine import Events
 from monai.engines import IterationEvents, Trainer
 from torch import Tensor
 
+from custom import processes
 from custom.data.batches import Batch, TrainingBatches
 from custom.engines.compute import Compute
 from custom.errors import InputError
@@ -50,7 +51,8 @@ class SeededTrainer(Trainer):
 
     def _finish_epoch(self) -> None:
         steps = self._step_losses
-        self.state.metrics = {name: torch.stack([step[name] for step in steps]).mean().item() for name in steps[0]}
+        means = {name: torch.stack([step[name] for step in steps]).mean().item() for name in steps[0]}
+        self.state.metrics = processes.from_leader(means)  # all must stop at the same epoch
         if not np.isfinite(list(self.state.metrics.values())).all():
             raise InputError(
                 f"Training diverged in epoch {self.state.epoch}: a loss is not finite. No saved model was changed. "

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from custom import processes
 from custom.data.batches import Batch
 from custom.engines.hypergradient import Hypergradient
 from custom.engines.learner import Learner
@@ -38,6 +39,10 @@ class SourceTrainer(TargetTrainer):
     def weighted_loss(self, features: Tensor, examples: Batch) -> Tensor:
         return (self.weights(examples.rows) * self.source.losses(features, examples)).mean()
 
+    def update_weights(self, examples: Batch, hypergradient: Tensor) -> None:
+        processes.average([hypergradient])  # GPUs may round differently, and the weights must not drift apart
+        self.weights.update(examples.rows, hypergradient)
+
     def validation_loss(self, held_out: Batch) -> Tensor:
-        features = self.compute.encode(self.target.network.encoder, held_out.slices)
+        features = self.compute.encode_together(self.target.network.encoder, held_out.slices)
         return self.target.losses(features, held_out, dropout=False).mean()

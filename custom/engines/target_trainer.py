@@ -44,14 +44,14 @@ class TargetTrainer(SeededTrainer):
 
     def target_loss(self, batches: dict[str, Batch]) -> Tensor:
         scans = self.target_scans(batches)
-        return self.target.losses(self.compute.encode(self.target.network.encoder, scans.slices), scans).mean()
+        return self.target.losses(self.compute.encode_together(self.target.network.encoder, scans.slices), scans).mean()
 
     def prepare(self) -> None:
         """Once, before the first step."""
         for name, learner in self.learners().items():
             sample = self.batches.streams[name].sample().to(self.compute.device)
             with torch.no_grad():
-                learner.network.head.standardise_like(self.compute.encode(learner.network.encoder, sample))
+                learner.network.head.standardise_like(self.compute.encode_together(learner.network.encoder, sample))
 
     def _start_epoch(self) -> None:
         super()._start_epoch()
@@ -65,4 +65,4 @@ class TargetTrainer(SeededTrainer):
         self.state.metrics["learning_rate"] = self.target.learning_rate
         for learner in self.learners().values():
             learner.schedule.step()
-        self.compute.measure_statistics(self.target.network.encoder, self.batches.streams["target"].sample())
+        self.compute.measure_statistics(self.target.network.encoder, self.batches.streams["target"].sample)

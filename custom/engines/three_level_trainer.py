@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from custom.data.batches import Batch
-from custom.engines.compute import Parameters
-from custom.engines.hypergradient import Pass
-from custom.engines.learner import gradient, snapshot, trainable
+from custom.engines.compute import Parameters, trainable
+from custom.engines.learner import gradient, snapshot
 from custom.engines.source_trainer import SourceTrainer
 from custom.losses import Encodings
 
@@ -46,25 +45,25 @@ class ThreeLevelTrainer(SourceTrainer):
             v = gradient(self.validation_loss(batches["validation"]), self.target.network.encoder)
             slopes = through_source(through_transfer(v))  # [B]
             scale = self.source.learning_rate * self.target.learning_rate * self.transfer_weight / len(slopes)
-            self.weights.update(examples.rows, scale * slopes)
+            self.update_weights(examples, scale * slopes)
         return {"loss/source": source_loss, **losses}
 
     def stage_one(self, examples: Batch) -> tuple[Tensor, Callable[[Parameters], Tensor]]:
         """Eq. 5, 6: θ → θ' on the weighted source losses. Also gives their derivative at θ along any w."""
-        encoder = self.source.network.encoder
-        features = self.compute.encode(encoder, examples.slices)
-        at_theta = Pass(encoder, snapshot(encoder), examples.slices, features.detach())
+        at_theta = self.compute.record(self.source.network.encoder, examples.slices)
         losses_at_theta = self.source.replayable_losses(examples)
-        loss = self.weighted_loss(features, examples)
-        self.source.descend(loss + self.pull_on_source())
-        return loss, lambda w: self.hypergradient.through_source(at_theta, w, losses_at_theta, examples.lengths)
+        loss = self.weighted_loss(at_theta.features, examples)
+        self.source.descend(loss + self.pull_on_source(), retain_graph=True)
+        return loss.detach(), lambda w: self.hypergradient.through_source(
+            at_theta, w, losses_at_theta, examples.lengths
+        )
 
     def stage_two(self, scans: Batch, examples: Batch) -> tuple[dict[str, Tensor], PullBack]:
         """Eq. 7 to 9: φ → φ' on the labels and on the transfer loss. Also gives w for any v (Eq. 12)."""
         of_scans, transfer_loss, through_transfer = self.couple(scans, examples)
         loss = self.target.losses(of_scans, scans).mean() + self.transfer_weight * transfer_loss
-        self.target.descend(loss)
-        return {"loss/target": loss, "loss/transfer": transfer_loss}, through_transfer
+        self.target.descend(loss, retain_graph=True)
+        return {"loss/target": loss.detach(), "loss/transfer": transfer_loss.detach()}, through_transfer
 
     def pull_on_source(self) -> Tensor | float:
         return 0.0
@@ -72,7 +71,8 @@ class ThreeLevelTrainer(SourceTrainer):
     def couple(self, scans: Batch, examples: Batch) -> tuple[Tensor, Tensor, PullBack]:
         """The scans' features, the transfer loss on N target slices and M source images, and w for any v."""
         source_encoder, target_encoder = self.source.network.encoder, self.target.network.encoder
-        (ranked, others), anchors = self._draw(scans.slices), examples.slices[self._draw(examples.slices)[0]]
+        ranked, others = draw(len(scans.slices), self.ranked_slices)
+        anchors = examples.slices[draw(len(examples.slices), self.ranked_slices)[0]]
         compared, counts = torch.cat([scans.slices[ranked], anchors]), [len(ranked), len(anchors)]
         teacher = self.source.slice_classifier(snapshot(self.source.network.head))
         head_at_phi = snapshot(self.target.network.head)
@@ -82,22 +82,23 @@ class ThreeLevelTrainer(SourceTrainer):
             pupil = self.target.slice_classifier(head, self.meanings)
             return self.transfer(Encodings(x, d, teacher), Encodings(y, e, pupil))
 
-        by_source, by_target = (self.compute.encode(one, compared) for one in (source_encoder, target_encoder))
-        of_scans = by_target[: len(ranked)]
+        by_source = self.compute.encode_together(source_encoder, compared)
+        at_phi = self.compute.record(target_encoder, compared)
+        of_scans = at_phi.features[: len(ranked)]
         if len(others):
-            of_scans = torch.cat([of_scans, self.compute.encode(target_encoder, scans.slices[others])])
-        at_phi = Pass(target_encoder, snapshot(target_encoder), compared, by_target.detach())
+            of_scans = torch.cat([of_scans, self.compute.encode_together(target_encoder, scans.slices[others])])
         return (
             of_scans[torch.cat([ranked, others]).argsort()],
-            coupling(by_source.detach(), by_target, trainable(self.target.network.head)),
+            coupling(by_source.detach(), at_phi.features, trainable(self.target.network.head)),
             lambda v: gradient(
                 by_source, source_encoder, self.hypergradient.through_transfer(at_phi, v, by_source, coupling)
             ),
         )
 
-    def _draw(self, slices: Tensor) -> tuple[Tensor, Tensor]:
-        """Rows for the transfer loss, and the rest: none, or enough to have batch statistics of their own."""
-        if len(slices) <= self.ranked_slices:
-            return torch.arange(len(slices)), torch.arange(0)
-        order, count = torch.randperm(len(slices)), min(self.ranked_slices, len(slices) // 2)
-        return order[:count], order[count:]
+
+def draw(count: int, most: int) -> tuple[Tensor, Tensor]:
+    """Rows for the transfer loss, and the rest: none, or enough to have batch statistics of their own."""
+    if count <= most:
+        return torch.arange(count), torch.arange(0)
+    order, drawn = torch.randperm(count), min(most, count // 2)
+    return order[:drawn], order[drawn:]

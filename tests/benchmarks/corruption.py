@@ -22,8 +22,8 @@ from custom.evaluation.comparison import summarise, write_comparison
 from custom.evaluation.metrics import area_under_roc
 from custom.files import csv_bytes, write_bytes
 from tests.benchmarks.spoiling import FLIPPED, JUNK
-from tests.benchmarks.trust import COVID_CT_MAP, cases_in_folds
-from tests.support import REAL_CT, read_rows
+from tests.benchmarks.trust import cases_in_folds
+from tests.support import COVID_CT_MAP, REAL_CT, read_rows
 
 SOURCES = {  # where the pictures come from, what spoils them, and the share spoiled
     "peers-flipped": ("peers", [FLIPPED], 0.3),

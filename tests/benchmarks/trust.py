@@ -21,10 +21,9 @@ from custom.files import csv_bytes, write_bytes
 from custom.networks.model_file import ModelFile
 from tests.benchmarks.few_shot import answers_for_slices
 from tests.benchmarks.probe import fitted_probe, probe_features
-from tests.support import REAL_CT, read_rows, run_config
+from tests.support import COVID_CT_MAP, REAL_CT, read_rows, run_config
 
 FOLDS = 5
-COVID_CT_MAP = {"COVID": "NCP", "NonCOVID": ["CP", "Normal"]}
 
 
 @cache

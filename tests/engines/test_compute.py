@@ -32,7 +32,7 @@ def test_with_batch_statistics_chunked_passes_agree_and_store_nothing():
     direction = {name: torch.randn_like(value) for name, value in snapshot(encoder).items()}
     compute.encode(encoder, slices).sum().backward()
     backward = sum((value.grad * direction[name]).sum() for name, value in encoder.named_parameters())
-    torch.testing.assert_close(compute.tangent(encoder, snapshot(encoder), direction, slices).sum(), backward)
+    torch.testing.assert_close(compute.record(encoder, slices).tangent(direction).sum(), backward)
     assert all(map(torch.equal, stored, encoder.buffers()))
 
     with encoder.measuring_statistics():
@@ -46,7 +46,7 @@ def test_the_bfloat16_tangent_follows_the_float32_one(backbone):
     encoder, compute = SliceEncoder(backbone, pretrained=False), Compute("cpu", False)
     point, slices = snapshot(encoder), torch.randint(256, (2, 1, 32, 32), dtype=torch.uint8)
     direction = {name: torch.randn_like(value) for name, value in point.items()}
-    exact = compute.tangent(encoder, point, direction, slices)
+    exact = compute.record(encoder, slices).tangent(direction)
     compute.bfloat16 = True
-    rounded = compute.tangent(encoder, point, direction, slices)
+    rounded = compute.record(encoder, slices).tangent(direction)
     assert 0 < (rounded - exact).norm() < 0.2 * exact.norm()

@@ -80,7 +80,7 @@ class Problem:
         self.trainer = kind(
             source=learner("source", self.source, SOURCE_RATE, SOURCE_CLASS_WEIGHTS),
             target=learner("target", self.target, TARGET_RATE, TARGET_CLASS_WEIGHTS),
-            **{"weights": weights, "transfer_weight": LAMBDA, "hypergradient": method(compute)},
+            **{"weights": weights, "transfer_weight": LAMBDA, "hypergradient": method()},
             **{"transfer": transfer or CDRSLoss(), "ranked_slices": ranked_slices, "meanings": MEANINGS},
             **{"batches": [self.batches], "compute": compute, "max_epochs": 1, "seed": 0},
         )
@@ -170,7 +170,7 @@ def test_finite_differences_agree_with_exact_on_a_smooth_network(lengths, poolin
     problem = Problem(SmoothEncoder(7), SmoothEncoder(9), lengths, pooling)
     exact = problem.by_engine(ExactHypergradient)
     assert relative_error(exact, problem.by_unrolling()) < 1e-8
-    error = relative_error(problem.by_engine(lambda compute: FiniteDifferences(compute, radius=1e-4)), exact)
+    error = relative_error(problem.by_engine(lambda: FiniteDifferences(radius=1e-4)), exact)
     print(f"relative error {error:.1e}")
     assert error < 1e-5
 
@@ -191,7 +191,7 @@ def test_the_baselines_steps_and_hypergradients_equal_unrolled_autograd(method, 
 def test_finite_differences_agree_with_exact_for_the_other_transfer_losses(transfer):
     torch.manual_seed(0)
     problem = Problem(SmoothEncoder(7), SmoothEncoder(9), [1] * 5, "mean")
-    approximate = problem.by_engine(lambda compute: FiniteDifferences(compute, radius=1e-4), transfer=transfer)
+    approximate = problem.by_engine(lambda: FiniteDifferences(radius=1e-4), transfer=transfer)
     assert relative_error(approximate, problem.by_engine(ExactHypergradient, transfer=transfer)) < 1e-5
 
 

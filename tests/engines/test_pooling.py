@@ -41,7 +41,7 @@ def pooled(target, source, batches):
     weights.values = torch.rand(len(weights.values), dtype=torch.float64)
     return PooledTrainer(
         learner(source, MEANINGS if source is target else None),
-        *(weights, LAMBDA, ExactHypergradient(compute)),
+        *(weights, LAMBDA, ExactHypergradient()),
         **{"target": learner(target), "batches": [batches], "compute": compute, "max_epochs": 1, "seed": 0},
     )
 
