@@ -16,7 +16,7 @@ MAX_THREADS = 8  # beyond this, the threads wait for the interpreter lock
 
 def default_threads() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, MAX_THREADS)
+    return min(-(-cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))), MAX_THREADS)  # torchrun's processes share them
 
 
 def map_ahead(

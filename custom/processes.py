@@ -28,10 +28,14 @@ def join(required: bool = False) -> None:
             logging.disable(logging.WARNING)
 
 
+def wait_for_all() -> None:
+    from_each(None)
+
+
 def leave() -> None:
     """Wait for the others, then go on alone."""
     if distributed.is_initialized():
-        from_leader(None)
+        wait_for_all()
         distributed.destroy_process_group()
 
 
@@ -61,7 +65,6 @@ def from_each(value: Item) -> list[Item]:
 
 
 def from_leader(value: Item) -> Item:
-    """Nobody returns before all have called."""
     return from_each(value if leads() else None)[0]  # type: ignore[return-value]
 
 

@@ -11,7 +11,7 @@ from torch.func import functional_call
 from torch.utils.checkpoint import checkpoint
 
 from custom.engines.chunks import Chunks
-from custom.engines.devices import DepthwiseInFloat32, choose_device, has_bfloat16, reuse_freed_memory
+from custom.engines.devices import FasterCpuGradients, choose_device, has_bfloat16, reuse_freed_memory
 from custom.engines.tangent import tangent
 from custom.networks import SliceEncoder
 
@@ -101,7 +101,7 @@ class Compute:
     def _forward(self, encoder: nn.Module, point: Parameters, chunk: Tensor, precise: bool = False) -> Tensor:
         full, rounds = next(encoder.parameters()).dtype, self.bfloat16 and not precise
         trains_on_cpu = rounds and self.device.type == "cpu" and torch.is_grad_enabled()
-        exceptions = DepthwiseInFloat32() if trains_on_cpu else nullcontext()
+        exceptions = FasterCpuGradients() if trains_on_cpu else nullcontext()
         with torch.autocast(self.device.type, torch.bfloat16, enabled=rounds), exceptions:
             grey = chunk.to(full) / 255
             return (functional_call(encoder, point, grey) if point else encoder(grey)).to(full)

@@ -42,11 +42,14 @@ def reuse_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(option, 2**30)
 
 
-class DepthwiseInFloat32(TorchFunctionMode):
-    """On a CPU, the weight gradient of a depthwise convolution takes up to 20 times as long in bfloat16."""
+class FasterCpuGradients(TorchFunctionMode):
+    """A depthwise convolution's take up to 20 times as long in bfloat16, and a mean's are not channels-last."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.conv2d and args[1].requires_grad and args[1].shape[1] == 1 < args[0].shape[1]:
             with torch.autocast("cpu", enabled=False):
                 return function(args[0].float(), *args[1:], **kwargs or {}).bfloat16()
+        if function is torch.Tensor.mean and args[0].requires_grad:
+            total = args[0].sum(*args[1:], **kwargs or {})
+            return total * (total.numel() / args[0].numel())
         return function(*args, **kwargs or {})

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from monai.engines import Evaluator, IterationEvents
 
+from custom import processes
 from custom.data.scan import Scan
 from custom.engines.predictor import Predictor
 from custom.evaluation.predictions import Prediction
@@ -14,7 +15,7 @@ from custom.parallel import default_threads, map_ahead
 
 
 class ScanScorer(Evaluator):
-    """Each iteration's output is the `Prediction` of the next of `scans`.
+    """Each iteration's output is the `Prediction` of the next of `scans`. Processes share them out.
 
     Args:
         workers: scans in flight at once, which overlaps reading with the network. They share torch's threads.
@@ -35,7 +36,9 @@ class ScanScorer(Evaluator):
             torch.get_num_threads()  # a thread's first use of torch would undo the next line
             torch.set_num_threads(max(1, threads // self.workers))
 
-        self._results: Iterator[Prediction] = map_ahead(self.predictor, self.scans, self.workers, share_threads)
+        self._results: Iterator[Prediction] = processes.shared_out(
+            lambda scans: map_ahead(self.predictor, scans, self.workers, share_threads), self.scans
+        )
         try:
             with closing(self._results):  # type: ignore[type-var]
                 super().run(global_epoch)

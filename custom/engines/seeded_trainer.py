@@ -26,7 +26,7 @@ class SeededTrainer(Trainer):
         self._step_losses: list[dict[str, Tensor]] = []
         self.add_event_handler(Events.EPOCH_STARTED, self._start_epoch)
         self.add_event_handler(Events.EPOCH_COMPLETED, self._finish_epoch)
-        self._register_handlers(handlers)
+        self._register_handlers([handler for handler in handlers if handler is not None])
 
     def resumable_parts(self) -> dict[str, Any]:
         """Everything with a `state_dict` that the next epoch depends on."""

@@ -120,6 +120,7 @@ RULES: dict[str, Callable[..., Tensor | None]] = {
     "AddBackward0": _sum,
     "CatBackward0": _concatenation,
     "MeanBackward1": lambda node, x: x.mean([*map(_signed, node._saved_dim)], node._saved_keepdim),
+    "SumBackward1": lambda node, x: x.sum([*map(_signed, node._saved_dim)], node._saved_keepdim),
     **dict.fromkeys(("ToCopyBackward0", "CloneBackward0"), lambda node, x: x),
     **{f"{name}Backward0": lambda node, x: node(x) for name in ACTIVATIONS},  # their Jacobians are diagonal
 }

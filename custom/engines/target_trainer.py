@@ -58,6 +58,7 @@ class TargetTrainer(SeededTrainer):
         for learner in self.learners().values():
             learner.network.train()
         if self.state.epoch == 1:
+            torch.manual_seed(self.seed)
             self.prepare()
 
     def _finish_epoch(self) -> None:

@@ -9,6 +9,7 @@ import torch
 from ignite.engine import Engine, Events
 from torch import nn
 
+from custom import processes
 from custom.errors import InputError
 from custom.networks.model_file import ModelCard, save_model, write_tensors
 
@@ -49,14 +50,21 @@ class Resume:
     """
 
     def __init__(self, path: Path, handlers: dict[str, Any] | None = None) -> None:
-        self.path, self.handlers = path, handlers or {}
+        self.path, self.handlers = path, {name: one for name, one in (handlers or {}).items() if one is not None}
         self.finished = False
 
     def attach(self, engine: Any) -> None:
         self.parts = {**engine.resumable_parts(), **self.handlers}
         if self.path.exists():
             self._restore(engine)
-        engine.add_event_handler(Events.EPOCH_COMPLETED, self._save)
+        if processes.leads():
+            engine.add_event_handler(Events.EPOCH_COMPLETED, self._save)
+
+    def finish(self, engine: Engine) -> None:
+        """Run the epochs that are left. What follows them is the leader's work alone."""
+        if not self.finished:
+            engine.run()
+        processes.leave()
 
     def _save(self, engine: Any) -> None:
         state = {

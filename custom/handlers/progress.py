@@ -5,6 +5,8 @@ import logging
 from ignite.engine import Engine, Events
 from tqdm import tqdm
 
+from custom import processes
+
 logger = logging.getLogger(__name__)
 SHOWN = ("loss/source", "loss/target", "loss/validation", "validation/macro_f1", "loss/contrastive", "embedding_spread")
 
@@ -14,6 +16,8 @@ class Progress:
         self.title, self.unit = title, unit
 
     def attach(self, engine: Engine) -> None:
+        if not processes.leads():
+            return
         engine.add_event_handler(Events.STARTED, self._open)
         engine.add_event_handler(Events.ITERATION_COMPLETED, self._advance)
         engine.add_event_handler(Events.EPOCH_COMPLETED, self._summarise)

@@ -8,6 +8,7 @@ import torch
 from ignite.engine import Events
 from torch import Tensor
 
+from custom import processes
 from custom.data.batches import CachedCases, sample_slices
 from custom.engines.weighting import LearnedWeights
 from custom.evaluation.junk import JunkDetector, Looks, looks_of, shows_lung
@@ -44,9 +45,14 @@ class Screening:
     def __call__(self, engine: Any) -> None:
         if engine.state.epoch:  # a resumed run has its weights
             return
-        torch.manual_seed(engine.seed)
+        if processes.leads():
+            self._screen(engine.seed)
+        self.weights.values.copy_(processes.from_leader(self.weights.values.cpu()))
+
+    def _screen(self, seed: int) -> None:
+        torch.manual_seed(seed)
         self.encoder.eval()
-        junk = self._junk_detector(engine.seed) if self.judge == "agreement" else None
+        junk = self._junk_detector(seed) if self.judge == "agreement" else None
         for rows in torch.randperm(len(self.source)).tensor_split(-(-len(self.source) // COMPARED_AT_ONCE)):
             looks, labels = looks_of_cases(self.encoder, self.source, rows), self.source.labels[rows]
             if junk is None:

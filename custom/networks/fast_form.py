@@ -1,6 +1,9 @@
 """A trained encoder in its fastest form for scoring."""
 
+import copy
+
 import torch
+from timm.layers import BatchNormAct2d
 from torch import Tensor, nn
 from torch.fx.experimental.optimization import fuse
 
@@ -18,6 +21,17 @@ class _FeatureMaps(nn.Module):
         return self.backbone.forward_features(slices)  # type: ignore[operator]
 
 
+def _with_plain_norms(backbone: nn.Module) -> nn.Module:
+    """A copy in which timm's joint layers of batch norm and activation are two, since `fuse` knows only torch's."""
+    backbone = copy.deepcopy(backbone)
+    for name, joint in list(backbone.named_modules()):
+        if isinstance(joint, BatchNormAct2d):
+            norm = nn.BatchNorm2d(joint.num_features, joint.eps, affine=joint.affine)
+            norm.load_state_dict(joint.state_dict(), assign=True)
+            backbone.set_submodule(name, nn.Sequential(norm, joint.act))
+    return backbone
+
+
 class FastEncoder:
     """uint8 slices [N, 1, H, W] to the last feature maps, float32 [N, D, h, w].
 
@@ -27,8 +41,8 @@ class FastEncoder:
 
     def __init__(self, encoder: SliceEncoder, bfloat16: bool) -> None:
         self.pool = encoder.pool
-        self.layers = fuse(_FeatureMaps(encoder.backbone).eval()).to(memory_format=torch.channels_last)
-        self.layers.requires_grad_(False)
+        self.layers = fuse(_FeatureMaps(_with_plain_norms(encoder.backbone)).eval(), inplace=True)
+        self.layers.to(memory_format=torch.channels_last).requires_grad_(False)
         early = encoder.first_stages(FLOAT32_STAGES)
         for name, layer in self.layers.get_submodule("backbone").named_modules():
             if bfloat16 and isinstance(layer, nn.Conv2d) and name not in early:

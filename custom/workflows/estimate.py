@@ -5,6 +5,7 @@ import time
 
 import torch
 
+from custom import processes
 from custom.data.labels import LabelledSet
 from custom.engines.compute import Compute
 from custom.networks import ScanClassifier
@@ -13,7 +14,7 @@ from custom.workflows.settings import TrainingSettings
 
 logger = logging.getLogger(__name__)
 TIMED_PIXELS = 8 * 224**2
-TANGENT_COST = 3.5  # in forward passes
+TANGENT_COST = 2.0  # in forward passes
 
 
 def announce_duration(
@@ -24,7 +25,7 @@ def announce_duration(
     source_network: ScanClassifier | None,
 ) -> None:
     """Time each encoder on a few slices, and multiply by the passes that an epoch makes."""
-    if compute.device.type != "cpu" or not network.judges_slices:
+    if compute.device.type != "cpu" or not network.judges_slices or processes.count() > 1:
         return
     scans, held_out, _ = (len(found.target.cases) * share / sum(settings.split) for share in settings.split)
     scans += held_out * settings.train_on_validation

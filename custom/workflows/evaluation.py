@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -31,10 +32,14 @@ logger = logging.getLogger(__name__)
 class EvaluationJob(ScoringJob):
     """Scans are kept in a cache, from which the audit reads them after scoring."""
 
+    @cached_property
+    def cache(self) -> ScanCache:
+        return ScanCache(self.output / "cache", self.preprocessing, self.card.takes)
+
     def find(self, location: Path) -> tuple[Path, list[Scan]]:
         labelled = read_labelled_set(location)
         class_indices(labelled.cases, self.card)
-        self.cases, self.cache = labelled.cases, ScanCache(self.output / "cache", self.preprocessing, self.card.takes)
+        self.cases = labelled.cases
         return labelled.root, [case.scan for case in self.cases]
 
     def prepare(self, scan: Scan) -> Prepared:

@@ -10,6 +10,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from custom import processes
 from custom.data.phantom_sets import write_training_phantoms
 from custom.errors import InputError
 from custom.files import write_bytes
@@ -90,12 +91,14 @@ class TrainingFolders:
             self.dataset, self.source = self.output / "phantoms" / "target", self.output / "phantoms" / "source"
         else:
             self.dataset = input_path("dataset_dir", dataset_dir, self.output, self.cache)
-        self.lock = claim(self.output)
+        if processes.leads():
+            self.lock = claim(self.output)
 
     def generate_if_asked(self) -> None:
-        if self.generated:
+        if self.generated and processes.leads():
             logger.info("No --dataset_dir was given: training on generated phantom scans, at a small size.")
             write_training_phantoms(self.dataset.parent)
+        processes.wait_for_all()  # nobody writes to the cache before the leader holds the folder
 
     def workspace(self, fingerprint: str, phantom: bool) -> Path:
         """The folder of an unfinished run. Results stay there until they are complete."""

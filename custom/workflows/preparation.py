@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from tqdm import tqdm
 
+from custom import processes
 from custom.data.cache import Entry, ScanCache
 from custom.data.labels import Case
 from custom.data.scan import Failed, Rejected, Scan
@@ -22,8 +23,10 @@ def fill_cache(scans: Sequence[Scan], cache: ScanCache) -> list[Entry | Rejected
         except Rejected as rejection:
             return type(rejection)(str(rejection))  # without the traceback, which holds pixels
 
-    filling = map_ahead(fill, scans, default_threads())
-    return list(tqdm(filling, "Preprocessing", len(scans), unit=" scans", delay=2, leave=False))
+    filling = processes.shared_out(lambda some: map_ahead(fill, some, default_threads()), scans)
+    if processes.leads():
+        filling = tqdm(filling, "Preprocessing", len(scans), unit=" scans", delay=2, leave=False)
+    return list(filling)
 
 
 def usable_cases(cases: list[Case], classes: list[str], cache: ScanCache, title: str) -> tuple[list[Case], list[Entry]]:

@@ -42,12 +42,14 @@ class UnlabelledData:
         self.fingerprint = digest([entry.content for entry in self.entries])
 
 
-def pretrain(trainer: ContrastTrainer, resume: Resume, data: UnlabelledData, run: Run) -> Path:
-    """Return the path of the encoder's file."""
+def pretrain(trainer: ContrastTrainer, resume: Resume, data: UnlabelledData, run: Run | None = None) -> Path | None:
+    """Return the path of the encoder's file. Under torchrun, only the leader has a `run`."""
+    if run is None:
+        resume.finish(trainer)
+        return None
 
     def work() -> str:
-        if not resume.finished:
-            trainer.run()
+        resume.finish(trainer)
         encoder = trainer.network.encoder
         seen = remembered(encoder.seen, (entry.marks for entry in data.entries))
         shape, preprocessing = {"backbone": encoder.name}, data.slices.cache.preprocessing.settings()

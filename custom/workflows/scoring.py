@@ -6,7 +6,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from custom import __version__
+from custom import __version__, processes
 from custom.data.discovery import scans_to_score
 from custom.data.preprocessing import Prepared, ScanPreprocessing
 from custom.data.scan import Scan
@@ -26,7 +26,10 @@ RESULTS = ("predictions.csv", "report.html", "metrics.json")
 
 
 class ScoringJob:
-    """The scans of a folder, and the journal of those already scored into the output folder."""
+    """The scans of a folder, and the journal of those already scored into the output folder.
+
+    Under torchrun only the leader looks at the folder and has a journal. It tells the others what is `pending`.
+    """
 
     def __init__(
         self,
@@ -44,21 +47,29 @@ class ScoringJob:
         location = input_path("dataset_dir", dataset_dir, self.output)
         if (self.output / "settings.json").exists():
             raise InputError(f"{self.output} holds the results of a training run. Choose another --output_dir.")
+        self.preprocessing, self.leads = preprocessing, processes.leads()
+        if self.leads:
+            self._open_journal(location, model, compute)
+        self.pending: list[Scan] = processes.from_leader(self.journal.pending if self.leads else [])
+
+    def attach(self, engine: Any) -> None:
+        if self.leads:
+            self.journal.attach(engine)
+
+    def _open_journal(self, location: Path, model: ModelFile, compute: Compute) -> None:
         self.lock = claim(self.output)
-        self.preprocessing = preprocessing
         self.root, scans = self.find(location)
 
         with model.path.open("rb") as stream:
             weights = hashlib.file_digest(stream, "sha1").hexdigest()
-        recipe = digest(
-            __version__, weights, repr(preprocessing), compute.bfloat16, location, type(self).__name__, card.calibration
-        )
+        settings = repr(self.preprocessing), compute.bfloat16, self.card.calibration
+        recipe = digest(__version__, weights, location, type(self).__name__, *settings)
         store = self.output / ".journal" / f"{recipe}.sqlite"
         if not store.exists():
             self._set_aside_other_results()
         for summary_file in RESULTS[1:]:  # they would describe an earlier state of predictions.csv
             (self.output / summary_file).unlink(missing_ok=True)
-        self.journal = Journal(store, self.output / "predictions.csv", scans, self.card.classes, self.root, report)
+        self.journal = Journal(store, self.output / "predictions.csv", scans, self.card.classes, self.root, self.report)
         if reused := sum(row.scan.rejection is None for row in self.journal.predictions()):
             logger.info("Continuing: %d scan(s) are unchanged, and %d are left.", reused, len(self.journal.pending))
 
@@ -79,8 +90,11 @@ class ScoringJob:
 
 
 def score(job: ScoringJob, scorer: ScanScorer) -> None:
-    if job.journal.pending:
+    if job.pending:
         scorer.run()
+    processes.leave()
+    if not job.leads:
+        return
     job.journal.write_table()
     predictions = job.journal.predictions()
     job.sum_up(predictions)

@@ -40,19 +40,21 @@ def build_trainer(
 def train(
     trainer: TargetTrainer,
     resume: Resume,
-    best: BestModel,
+    best: BestModel | None,
     data: TrainingData,
     weights: LearnedWeights,
-    run: Run,
     report: bool,
+    run: Run | None = None,
     final_fit: FinalFit | None = None,
-) -> Path:
-    """Return the path of the trained model."""
+) -> Path | None:
+    """Return the path of the trained model. Under torchrun, only the leader has a `run` and a `best`."""
+    if run is None or best is None:
+        resume.finish(trainer)
+        return None
 
     def work() -> str:
         write_split(run.workspace / "split.csv", data.cases)
-        if not resume.finished:
-            trainer.run()
+        resume.finish(trainer)
         if trainer.state.epoch < trainer.state.max_epochs:
             logger.info("The losses converged after epoch %d.", trainer.state.epoch)
         if data.source is not None:

@@ -204,3 +204,30 @@ def test_ranking_a_part_of_the_slices_leaves_each_scans_loss_as_it_was():
         problem.by_engine(ExactHypergradient, ranked_slices=ranked_slices)
         losses.append((problem.losses["loss/target"] - LAMBDA * problem.losses["loss/transfer"]).item())
     assert losses[0] == pytest.approx(losses[1], rel=1e-12)
+
+
+def steps_in_every_layout():
+    """With chunks for both processes and to spare, with one that stays whole, and with one that is cut in two."""
+    found = []
+    for chunk_size, batch_norm in ((5, "batch"), (100, "batch"), (100, "frozen")):
+        torch.manual_seed(0)
+        problem = Problem(*(timm_encoder(1, batch_norm) for _ in range(2)), [2, 1, 3], "lstm")
+        slopes = problem.by_engine(ExactHypergradient, chunk_size)
+        found.append(
+            [slopes / slopes.norm(), *(one.network.state_dict() for one in problem.trainer.learners().values())]
+        )
+    return found
+
+
+def run_rank(rank, folder):
+    torch.set_num_threads(1)
+    torch.distributed.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=2)
+    torch.save(steps_in_every_layout(), folder / f"{rank}.pt")
+    torch.distributed.destroy_process_group()
+
+
+def test_two_processes_take_the_step_of_one_and_agree_with_each_other_to_the_last_digit(tmp_path):
+    torch.multiprocessing.spawn(run_rank, (tmp_path,), nprocs=2)
+    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    torch.testing.assert_close(first, steps_in_every_layout(), rtol=1e-8, atol=1e-10)
