@@ -3,6 +3,8 @@
 python -m tests.benchmarks.corruption train OUTPUT_DIR [--sources a,b --methods a,b --seeds 0,1 --explore ...]
 python -m tests.benchmarks.corruption table OUTPUT_DIR
 
+`--methods` takes any method of train.json, and `--sources none` trains NoSrc, which the table needs.
+
 Three fifths of cc-ccii-128's patients supply the training, validation and source patients, drawn anew for each seed.
 The other two fifths are the test patients. `--explore` leaves those out altogether, for choosing settings.
 """

@@ -5,9 +5,7 @@ python -m tests.benchmarks.inference memory WORK MODEL    peak memory at 20 and 
 python -m tests.benchmarks.inference finding WORK         time to find scans among up to 100,000 files
 """
 
-import os
 import shutil
-import subprocess
 import sys
 import tempfile
 import time
@@ -19,6 +17,7 @@ import numpy as np
 
 from custom.data.discovery import find_scans
 from custom.data.phantom_sets import dicom_slices, nifti_image, write_dicom
+from tests.benchmarks.timing import whole_process
 from tests.encodings import transcode
 from tests.support import BUNDLE, REAL_CT, ROOT, command, read_rows
 
@@ -54,13 +53,8 @@ def write_series(work):
 
 def timed(arguments_for, cwd):
     """Seconds, peak resident MB and CSV text of one process that writes to a new folder."""
-    with tempfile.TemporaryDirectory() as output, open(f"{output}/log", "w+") as log:
-        start = time.perf_counter()
-        process = subprocess.Popen(arguments_for(output), cwd=cwd, stdout=log, stderr=log)
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - start
-        assert status == 0, Path(log.name).read_text()
-        return seconds, usage.ru_maxrss / 1024, read_rows(f"{output}/predictions.csv")
+    with tempfile.TemporaryDirectory() as output:
+        return *whole_process(arguments_for(output), cwd), read_rows(f"{output}/predictions.csv")
 
 
 def ours(folder, model, **flags):

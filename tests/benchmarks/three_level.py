@@ -7,10 +7,8 @@ are augmented already. There is no dropout, which would wreck Betty's difference
 """
 
 import copy
-import multiprocessing
 import resource
 import time
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -25,12 +23,12 @@ from custom.engines.target_trainer import TargetTrainer
 from custom.engines.three_level_trainer import ThreeLevelTrainer
 from custom.engines.weighting import LearnedWeights
 from tests.benchmarks.three_level_peers import on_betty, unrolled
+from tests.benchmarks.timing import in_a_process
 from tests.support import COVID_CT_MAP, REAL_CT, workflow
 
-# A GPU takes the most that Betty fits in 80 GB. Only the number of steps before the start differs otherwise.
 SCANS, SLICES, IMAGES = (4, 16, 32) if torch.cuda.is_available() else (2, 8, 8)
 PAPER = {"batch_size": SCANS, "validation_batch_size": SCANS, "slices": SLICES, "source_batch_size": IMAGES}
-SIZES = {"small": ({"preset": "small"}, 20), "paper": ({"preset": "full", **PAPER}, 6)}
+SIZES = {"small": ({"preset": "small"}, 20), "paper": ({"preset": "full", **PAPER}, 6)}  # flags, steps before the start
 FEW_BATCHES = 3
 EXACT = "ours, float32"
 
@@ -110,11 +108,6 @@ def measure(path, contender, count, radius):
     return seconds, found, peak / 1e9
 
 
-def in_a_process(function, *arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
-
-
 def main(work, sizes=tuple(SIZES), contenders=tuple(CONTENDERS), batches=20, radius=0.01):
     for size in [sizes] if isinstance(sizes, str) else sizes:
         if not (path := Path(work).resolve() / f"{size}-{batches}.pt").exists():
@@ -123,7 +116,7 @@ def main(work, sizes=tuple(SIZES), contenders=tuple(CONTENDERS), batches=20, rad
         exact = []
         for contender in dict.fromkeys([EXACT, *([contenders] if isinstance(contenders, str) else contenders)]):
             few = size == "paper" and contender in ("unrolled", "screened", "supervised")
-            seconds, found, peak = in_a_process(measure, path, contender, FEW_BATCHES + 1 if few else batches, radius)
+            seconds, found, peak = in_a_process(measure, path, contender, FEW_BATCHES if few else batches, radius)
             exact = exact or found
             cosines = [a @ b / (np.linalg.norm(a) * np.linalg.norm(b)) for a, b in zip(found, exact, strict=False)]
             cells = [f"{np.median(seconds[1:]):.2f}", f"{peak:.2f}", f"{np.mean(cosines):.3f}" if found else ""]

@@ -1,0 +1,22 @@
+"""The speed benchmarks, one after another, on a GPU if there is one. Run nothing beside them.
+
+python -m tests.benchmarks WORK [--model MODEL]
+
+With a trained MODEL, inference is timed beside stock MONAI too.
+"""
+
+import sys
+from subprocess import run
+
+import fire
+
+
+def main(work, model=None):
+    jobs = [[name, work] for name in ("three_level", "large_set", "commands", "pretraining")]
+    for name, *arguments in jobs + [["inference", "speed", work, model]] * bool(model):
+        print(f"\n== {name}", flush=True)
+        run([sys.executable, "-m", f"tests.benchmarks.{name}", *map(str, arguments)], check=True)
+
+
+if __name__ == "__main__":
+    fire.Fire(main)
