@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-label lint
 
 install: .venv/installed
 
@@ -15,6 +15,9 @@ demo: install
 
 test: install
 	$(BIN)/python -m pytest
+
+test-label: install
+	$(BIN)/python -m pytest tests/label/test_server.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,15 +1,12 @@
 """`pneumonia-ct`: what is not a bundle workflow."""
 
 import logging.config
-from pathlib import Path
 from typing import Any
 
 import fire
 
 from custom.errors import show_errors_plainly
-from custom.paths import as_path, input_path
-
-BUNDLE = Path(__file__).resolve().parent.parent / "bundle"
+from custom.paths import BUNDLE, as_path, input_path
 
 
 def _run(config: str, **settings: Any) -> None:
@@ -89,6 +86,46 @@ def inspect(folder: str, slices: bool = False, source_dir: str | None = None) ->
     inspect_folder(input_path("folder", folder), "slices" if slices else "volumes", source)
 
 
+@fire.decorators.SetParseFn(str)
+def init(folder: str) -> None:
+    """Write a bundle, with its configs and a copy of the code, to a new folder."""
+    from custom.shipping.skeleton import new_bundle
+
+    with new_bundle(bundle := as_path("folder", folder)):
+        pass
+    print(f"The bundle is in {bundle}. Its commands are in docs/README.md there.")
+
+
+@fire.decorators.SetParseFn(str)
+def export(checkpoint: str, output_dir: str, data: str = "", url: str = "") -> None:
+    """Write a trained model as a bundle for the Model Zoo and MONAI Label, with TorchScript and ONNX.
+
+    Args:
+        checkpoint: a run's folder, or its model.pt.
+        data: a description of the training data, for the model card.
+        url: where you will publish the files of models/, for large_files.yml.
+    """
+    from custom.shipping.export import export_model
+
+    bundle, archive = export_model(input_path("checkpoint", checkpoint), as_path("output_dir", output_dir), data, url)
+    print(f"Bundle:  {bundle}\nArchive: {archive}\nRead its model card, docs/README.md, before you share it.")
+
+
+@fire.decorators.SetParseFn(str, "bundle", "studies", "host", "environment")
+def label(
+    bundle: str, studies: str, host: str = "127.0.0.1", port: int = 8000, environment: str = "~/.cache/pneumonia-ct"
+) -> None:
+    """Serve an exported bundle with MONAI Label, which is installed on first use.
+
+    Args:
+        studies: Label's datastore, a folder of NIfTI files.
+        environment: the folder that holds Label's own Python environment.
+    """
+    from custom.label.server import serve
+
+    serve(input_path("bundle", bundle), input_path("studies", studies), host, port, as_path("environment", environment))
+
+
 def main() -> None:
     show_errors_plainly()
-    fire.Fire({"adapt": adapt, "compare": compare, "demo": demo, "inspect": inspect})
+    fire.Fire({command.__name__: command for command in (adapt, compare, demo, export, init, inspect, label)})

@@ -35,8 +35,8 @@ def write_bytes(path: Path, content: bytes | memoryview) -> None:
         stream.write(content)
 
 
-def write_json(path: Path, content: Any) -> None:
-    write_bytes(path, json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
+def write_json(path: Path, content: Any, indent: int = 2) -> None:
+    write_bytes(path, json.dumps(content, indent=indent, allow_nan=False).encode() + b"\n")
 
 
 def csv_bytes(rows: Iterable[Sequence[object]]) -> bytes:

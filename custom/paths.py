@@ -1,9 +1,23 @@
-"""Check the paths that a user gives."""
+"""Where the bundle is, and the paths that a user gives."""
 
+import traceback
 from pathlib import Path
 from typing import Any
 
 from custom.errors import InputError
+
+BUNDLE_NAME = "chest_ct_pneumonia_classification"  # MONAI Label tells a classifier by its name
+PACKAGE = Path(__file__).resolve().parent
+BUNDLE = PACKAGE / "bundle_files" if (PACKAGE / "bundle_files").is_dir() else PACKAGE.parent / "bundle"  # wheel, clone
+
+
+def running_bundle() -> str:
+    """The folder of the workflow that is being parsed. `monai.bundle.load` tells its config no `bundle_root`."""
+    from monai.bundle import ConfigWorkflow  # slow to import
+
+    callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
+    workflow = next((caller for caller in callers if isinstance(caller, ConfigWorkflow)), None)
+    return "." if workflow is None else str(workflow.config_root_path.absolute().parent)
 
 
 def as_path(flag: str, value: Any) -> Path:

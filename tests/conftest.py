@@ -1,7 +1,11 @@
+import os
+import shutil
+
 import pytest
 
 from custom.data.phantom_sets import write_phantom_scans, write_phantom_source
-from tests.support import REAL_CT, TINY, TINY_PRETRAINING, run_config, without_doubts
+from custom.paths import BUNDLE_NAME
+from tests.support import REAL_CT, TINY, TINY_PRETRAINING, console, run_config, without_doubts
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -31,6 +35,17 @@ def tiny_run(phantom_sets, tmp_path_factory):
 def trusting_model(tiny_run, tmp_path_factory):
     """With thresholds that pass everything, so that a status shows the checks of the input alone."""
     return without_doubts(tiny_run / "model.pt", tmp_path_factory.mktemp("trusting") / "model.pt")
+
+
+@pytest.fixture(scope="session")
+def exported(tiny_run, tmp_path_factory):
+    """Its calibration moves every probability, and sends nothing to review."""
+    folder = tmp_path_factory.mktemp("exported")
+    run = shutil.copytree(tiny_run, folder / "run")
+    without_doubts(run / "model.pt", run / "model.pt", normal=1, sharpness=3.0, normal_sharpness=0.5, normal_shift=-0.7)
+    done = console("export", run, folder / "out", "--data", "Phantoms, <b>all</b>.", env=os.environ | {"HOME": folder})
+    assert done.returncode == 0, done.stderr
+    return folder / "out" / BUNDLE_NAME
 
 
 @pytest.fixture(scope="session")

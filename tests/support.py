@@ -23,6 +23,7 @@ from custom.networks.model_file import ModelFile, save_model
 
 ROOT = Path(__file__).resolve().parent.parent
 BUNDLE = ROOT / "bundle"
+CONSOLE = Path(sys.executable).with_name("pneumonia-ct")
 REAL_CT = Path(os.environ.get("REAL_CT", ROOT.parent / "shared" / "data"))
 needs_real_ct = pytest.mark.skipif(not REAL_CT.is_dir(), reason="no real CT here; set REAL_CT to its folder")
 COVID_CT_MAP = {"COVID": "NCP", "NonCOVID": ["CP", "Normal"]}
@@ -90,12 +91,16 @@ def run_config(config, **flags):
     return job.parser
 
 
-def without_doubts(source, target):
+def console(*arguments, **options):
+    return subprocess.run([CONSOLE, *map(str, arguments)], capture_output=True, text=True, **options)
+
+
+def without_doubts(source, target, **calibration):
     model = ModelFile(source)
     network = ScanClassifier.from_settings(model.card.network)
     typical = TypicalFeatures.fit(np.eye(2, network.encoder.width)).as_text()
     model.card.calibration = {"least_confidence": 0, "least_normal_confidence": 0}
-    model.card.calibration |= {"typical": typical, "most_distance": 1e30}
+    model.card.calibration |= {"typical": typical, "most_distance": 1e30} | calibration
     save_model(target, model.load_into(network), model.card)
     return target
 
@@ -103,6 +108,10 @@ def without_doubts(source, target):
 def read_rows(path):
     with open(path, newline="", encoding="utf-8") as stream:
         return list(csv.DictReader(stream))
+
+
+def probabilities_of(row):
+    return [float(value) for column, value in row.items() if column.startswith("p_")]
 
 
 def outcomes(folder, slices=8, whole=False):

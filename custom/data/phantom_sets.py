@@ -5,7 +5,8 @@ from pathlib import Path
 import nibabel
 import numpy as np
 from PIL import Image, ImageDraw
-from pydicom import Dataset, FileMetaDataset, uid
+from pydicom import uid
+from pydicom.dataset import Dataset, FileMetaDataset
 
 from custom.data.phantoms import CLASSES, Phantom, chest_phantom
 from custom.data.scan import PHANTOM_MARK

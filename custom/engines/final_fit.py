@@ -12,6 +12,7 @@ from custom.engines.compute import Compute
 from custom.engines.learner import Learner
 from custom.engines.source_trainer import SourceTrainer
 from custom.engines.target_trainer import TargetTrainer
+from custom.networks.scan_head import padded
 
 LOGITS_PER_UNIT = 5.0  # least squares estimates probabilities; calibration sets the final scale
 
@@ -66,7 +67,7 @@ def _moments(learner: Learner, batches: Iterator[Batch], weights: Tensor, comput
     """The weighted sum of xᵀ[x, y], for the layer's inputs x with a 1 added, and the wanted outputs y."""
     head, total = learner.network.head, torch.zeros([], dtype=torch.float64)
     for batch in batches:
-        states, shares, _ = head.read(compute.encode(learner.network.encoder, batch.slices), batch.lengths)
+        states, shares, _ = head.read(*padded(compute.encode(learner.network.encoder, batch.slices), batch.lengths))
         allowed = head.named(learner.allowed[batch.labels]).to(states)
         telling = allowed.amin(dim=1) < allowed.amax(dim=1)  # the label rules out some of these classes, but not all
         counts = telling * learner.class_weights[batch.labels] * weights[batch.rows]

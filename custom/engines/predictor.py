@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,13 +33,17 @@ class Predictor:
         except Rejected as rejection:
             return Prediction(scan, rejection.status, str(rejection))
         slices = torch.from_numpy(prepared.pixels)[:, None].to(self.compute.device)
-        features = self.encode(slices)
-        logits = self.network.head(features, torch.tensor([len(slices)]))[0].cpu().numpy()
-        distance = self.calibration.distance(self.network.summary(features).cpu().numpy())
+        logits, distance, features = self.outputs(slices)
         prediction = judge(scan, prepared, logits, distance, self.card, self.calibration)
         if prediction.label:
             prediction.evidence = self._explain(prepared, slices, features, list(prediction.probabilities))
         return prediction
+
+    def outputs(self, slices: Tensor) -> tuple[np.ndarray, float, Tensor]:
+        """A scan's logits, its distance from the training data, and its slices' features."""
+        features = self.encode(slices)
+        logits = self.network.head(features, torch.tensor([len(slices)]))[0].cpu().numpy()
+        return logits, self.calibration.distance(self.network.summary(features).cpu().numpy()), features
 
     def encode(self, slices: Tensor) -> Tensor:
         return self.compute.encode(self.network.encoder, slices)

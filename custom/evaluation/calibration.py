@@ -5,11 +5,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
-from scipy.special import log_softmax, logsumexp, softmax
+import torch
+from scipy.special import log_softmax
 
 from custom.data.splits import LEAST_CALIBRATION_PATIENTS, LEAST_CALIBRATION_PATIENTS_A_CLASS
 from custom.evaluation.familiarity import TypicalFeatures
 from custom.networks.model_file import ModelCard
+from custom.networks.scaling import scaled, two_questions
 
 SHARPNESS_RANGE = (1e-3, 10.0)
 UNSURE_SHARE = 0.1
@@ -65,7 +67,7 @@ class Calibration:
         if normal is None or not card.network.get("top_slices") or "few_shot_head" in card.network:
             fitted.sharpness = fit_scaling(logits, truth, count)[0]
         else:
-            fitted.normal, (kinds, health) = normal, _two_questions(logits, normal)
+            fitted.normal, (kinds, health) = normal, map(np.asarray, two_questions(torch.tensor(logits), normal))
             fitted.normal_sharpness, fitted.normal_shift = fit_scaling(health, diseased * 1, count, shifts=True)
             if diseased.any():
                 kind = (truth - (truth > normal))[diseased]
@@ -85,13 +87,8 @@ class Calibration:
         return fitted
 
     def probabilities(self, logits: np.ndarray) -> np.ndarray:
-        if self.normal is None:
-            return softmax(self.sharpness * logits.astype(float), axis=-1)
-        kinds, health = _two_questions(logits.astype(float), self.normal)
-        health = softmax(self.normal_sharpness * health + [self.normal_shift, 0], axis=-1)
-        return np.insert(
-            softmax(self.sharpness * kinds, axis=-1) * health[..., 1:], self.normal, health[..., 0], axis=-1
-        )
+        scaling = self.sharpness, self.normal, self.normal_sharpness, self.normal_shift
+        return scaled(torch.tensor(logits, dtype=torch.float64), *scaling).exp().numpy()
 
     @cached_property
     def _typical(self) -> TypicalFeatures:
@@ -124,12 +121,6 @@ class Calibration:
         return [] if ruled_out else [f"disease is not ruled out at a sensitivity of {target:g}"]
 
 
-def _two_questions(logits: np.ndarray, normal: int) -> tuple[np.ndarray, np.ndarray]:
-    """The logits of the diseases, and those of health and of any disease."""
-    kinds = np.delete(logits, normal, axis=-1)
-    return kinds, np.stack([logits[..., normal], logsumexp(kinds, axis=-1)], axis=-1)
-
-
 def fit_scaling(logits: np.ndarray, truth: np.ndarray, patients: int, shifts: bool = False) -> tuple[float, float]:
     """The factor on `logits` [N, classes], and the shift of the first class's, with the least cross-entropy.
 
@@ -142,8 +133,8 @@ def fit_scaling(logits: np.ndarray, truth: np.ndarray, patients: int, shifts: bo
     targets = (np.eye(classes)[truth] * patients + 0.5) / (patients + classes / 2)
 
     def loss(scaling: np.ndarray) -> float:
-        scaled = scaling[0] * logits.astype(float) + scaling[1] * np.eye(classes)[0]
-        return float(-(targets * log_softmax(scaled, axis=-1)).mean())
+        moved = scaling[0] * logits.astype(float) + scaling[1] * np.eye(classes)[0]
+        return float(-(targets * log_softmax(moved, axis=-1)).mean())
 
     free = shifts and len(set(truth)) > 1 and patients >= LEAST_CALIBRATION_PATIENTS  # it can change answers
     sharpness, shift = minimize(loss, [1.0, 0.0], bounds=[SHARPNESS_RANGE, (None, None) if free else (0, 0)]).x

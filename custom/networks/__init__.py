@@ -2,5 +2,6 @@
 
 from custom.networks.classifier import ScanClassifier
 from custom.networks.encoder import SliceEncoder
+from custom.networks.trained import TrainedClassifier
 
-__all__ = ["ScanClassifier", "SliceEncoder"]
+__all__ = ["ScanClassifier", "SliceEncoder", "TrainedClassifier"]

@@ -54,8 +54,12 @@ class ScanClassifier(nn.Module):
     @classmethod
     def from_settings(cls, settings: dict[str, Any]) -> "ScanClassifier":
         """An untrained network of the shape that `settings` records."""
+        return cls(**cls.untrained_parts(settings))
+
+    @staticmethod
+    def untrained_parts(settings: dict[str, Any]) -> dict[str, Any]:
         arguments = dict(settings)
-        return cls(SliceEncoder(arguments.pop("backbone"), pretrained=False), **arguments)
+        return {"encoder": SliceEncoder(arguments.pop("backbone"), pretrained=False), **arguments}
 
     def summary(self, features: Tensor) -> Tensor:
         """What familiarity is judged by. model.pt stores its statistics, so it must not be a picture."""

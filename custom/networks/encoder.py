@@ -122,7 +122,10 @@ class SliceEncoder(nn.Module):
 
 def normalised(slices: Tensor) -> Tensor:
     """By ImageNet's mean and deviation, over its three colours."""
-    return ((slices - 0.449) / 0.226).to(memory_format=torch.channels_last)
+    standard = (slices - 0.449) / 0.226
+    if torch.jit.is_scripting():  # TorchScript cannot compile the next line
+        return standard
+    return standard.to(memory_format=torch.channels_last)
 
 
 def _create(name: str, pretrained: bool, weights: str | None) -> Any:

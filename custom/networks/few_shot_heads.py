@@ -4,15 +4,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize, one_hot
 
-from custom.networks.scan_head import highest, padded, weighted_mean
+from custom.networks.scan_head import Head, highest, padded, weighted_mean
 
 # Distances between unit vectors are at most 2, too little for a softmax to become sure.
 RADIUS = 10.0
 
 
-def embedded(scans: Tensor, centre: Tensor) -> Tensor:
+def embedded(scans: Tensor, centre: Tensor, radius: float = RADIUS) -> Tensor:
     """All CT slices look alike to an encoder, so what they share is taken away."""
-    return RADIUS * normalize(scans - centre)
+    return radius * normalize(scans - centre)
 
 
 def class_means(values: Tensor, labels: Tensor) -> Tensor:
@@ -28,10 +28,10 @@ def prototypes_of(support: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
 
 def prototype_scores(queries: Tensor, centre: Tensor, prototypes: Tensor) -> Tensor:
     """Minus the Euclidean distances, [B, classes] (Eq. 9)."""
-    return -(embedded(queries, centre)[:, None] - prototypes).norm(dim=2)
+    return -(embedded(queries, centre)[:, None] - prototypes).norm(p=2, dim=2)
 
 
-class FewShotHead(nn.Module):
+class FewShotHead(Head):
     """`fit`, `scores` and `episode_loss` take scan features [B, D], which `pooled` gives."""
 
     centre: Tensor
@@ -44,12 +44,14 @@ class FewShotHead(nn.Module):
         self.register_buffer("lesion_direction", torch.zeros(width))
         self.register_buffer("centre", torch.zeros(width))
 
-    def forward(self, features: Tensor, lengths: Tensor) -> Tensor:
-        return self.scores(self.pooled(features, lengths))
+    def classify(self, sequences: Tensor, real: Tensor) -> Tensor:
+        return self.scores(self._pool(sequences, real))
 
     def pooled(self, features: Tensor, lengths: Tensor) -> Tensor:
+        return self._pool(*padded(features, lengths))
+
+    def _pool(self, slices: Tensor, real: Tensor) -> Tensor:
         """The mean of each scan's `top_slices` furthest along `lesion_direction`; with none of either, of all."""
-        slices, real = padded(features, lengths)
         if self.top_slices > 0 and bool(self.lesion_direction.any()):
             real = highest(slices @ self.lesion_direction, real, self.top_slices)
         return weighted_mean(slices, real)

@@ -2,6 +2,7 @@
 
 import io
 import json
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,8 @@ FORMAT_VERSION = 2
 
 
 class NotOurModel(InputError):
-    pass
+    def __init__(self, name: object) -> None:
+        super().__init__(f"{name} is damaged or not from this bundle. Use a run's model.pt.")
 
 
 @dataclass
@@ -61,6 +63,18 @@ def save_model(path: Path, network: nn.Module, card: ModelCard) -> None:
     write_tensors(path, state)
 
 
+def card_in(state: Mapping[str, Tensor], name: object) -> ModelCard:
+    try:
+        described = json.loads(state["card"].cpu().numpy().tobytes())
+    except Exception as error:
+        raise NotOurModel(name) from error
+    if described["format_version"] > FORMAT_VERSION:
+        raise InputError(f"{name} comes from a newer release. Upgrade to read it.")
+    if described["format_version"] < FORMAT_VERSION:
+        raise InputError(f"{name} learned from slices as releases before 0.3.0 drew them. Train it again.")
+    return ModelCard(**described)
+
+
 class ModelFile:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(str(path)).expanduser()
@@ -68,14 +82,9 @@ class ModelFile:
             raise InputError(f"There is no model at {self.path}. Train one first, or pass --checkpoint its model.pt.")
         try:
             self.state: dict[str, Tensor] = torch.load(self.path, map_location="cpu", weights_only=True)
-            described = json.loads(self.state["card"].numpy().tobytes())
         except Exception as error:
-            raise NotOurModel(f"{self.path} is damaged or not from this bundle. Use a run's model.pt.") from error
-        if described["format_version"] > FORMAT_VERSION:
-            raise InputError(f"{self.path} comes from a newer release. Upgrade to read it.")
-        if described["format_version"] < FORMAT_VERSION:
-            raise InputError(f"{self.path} learned from slices as releases before 0.3.0 drew them. Train it again.")
-        self.card = ModelCard(**described)
+            raise NotOurModel(self.path) from error
+        self.card = card_in(self.state, self.path)
 
     def classifier(self, target_sensitivity: float | None = None) -> ModelCard:
         """The card, with the stored target sensitivity replaced if one is given."""

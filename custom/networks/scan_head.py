@@ -24,12 +24,22 @@ def weighted_mean(sequences: Tensor, weights: Tensor) -> Tensor:
     return (sequences * weights).sum(dim=1) / weights.sum(dim=1)
 
 
-class ScanHead(nn.Module):
-    """Slice features [N, width] of scans laid end to end, and their lengths [B], to logits [B, classes].
+class Head(nn.Module):
+    @torch.jit.unused
+    def forward(self, features: Tensor, lengths: Tensor) -> Tensor:
+        """Slice features [N, D] of scans laid end to end, and their lengths [B], to logits [B, classes]."""
+        return self.classify(*padded(features, lengths))
 
-    With a `normal` class and `top_slices`, it asks two questions. Is the scan diseased? The `finder` scores each
-    slice alone, and the highest scores decide, however many slices are healthy. Which disease? That is pooled from
-    the slices that look diseased. The normal class's logit is then its log odds.
+    def classify(self, sequences: Tensor, real: Tensor) -> Tensor:
+        """From what `padded` gives. Exports use it, so it must compile, and take no size as a Python number."""
+        raise NotImplementedError
+
+
+class ScanHead(Head):
+    """With a `normal` class and `top_slices`, it asks two questions.
+
+    Is the scan diseased? The `finder` scores each slice alone, and the highest scores decide, however many slices are
+    healthy. Which disease? That is pooled from the slices that look diseased. The normal class's logit is its log odds.
     """
 
     centre: Tensor
@@ -39,7 +49,7 @@ class ScanHead(nn.Module):
         self, width: int, classes: int, pooling: str, hidden_size: int, dropout: float, normal: int, top_slices: int
     ) -> None:
         super().__init__()
-        self.normal, self.top_slices = normal, top_slices
+        self.width, self.normal, self.top_slices = width, normal, top_slices
         self.register_buffer("centre", torch.zeros(width))
         self.register_buffer("spread", torch.ones(width))
         self.finder = nn.Linear(width, 1) if top_slices else None
@@ -56,19 +66,18 @@ class ScanHead(nn.Module):
         self.centre.copy_(features.mean(dim=0))
         self.spread.copy_(deviation + 0.1 * deviation.mean() + 1e-6)
 
-    def forward(self, features: Tensor, lengths: Tensor) -> Tensor:
-        states, shares, diseased = self.read(features, lengths)
+    def classify(self, sequences: Tensor, real: Tensor) -> Tensor:
+        states, shares, diseased = self.read(sequences, real)
         logits = self.linear(self.dropout(weighted_mean(states, shares)))
         if diseased is None:
             return logits
         kinds = logits.log_softmax(dim=1)
         return torch.cat([kinds[:, : self.normal], -diseased, kinds[:, self.normal :]], dim=1)
 
-    def read(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    def read(self, sequences: Tensor, real: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         """What `linear` gets of each slice, [B, S, D]; their shares, [B, S]; and the finder's log odds, [B, 1]."""
         # Layer norm keeps the scale steady while the encoder drifts from where the features were standardised.
-        standard = nn.functional.layer_norm((features - self.centre) / self.spread, [features.shape[1]])
-        slices, real = padded(standard, lengths)
+        slices = nn.functional.layer_norm((sequences - self.centre) / self.spread, [self.width])
         states = slices if self.lstm is None else self.lstm(slices)[0]  # forwards only, so padding reaches no slice
         if self.finder is None:
             return states, real.to(states.dtype) / real.sum(dim=1, keepdim=True), None

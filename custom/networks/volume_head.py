@@ -29,7 +29,10 @@ class Pixels(nn.Module):
 
 
 class VolumeHead(nn.Module):
-    """The pixels [N, H x W] of scans laid end to end, and their lengths [B], to logits [B, classes]."""
+    """The pixels [N, H x W] of scans laid end to end, and their lengths [B], to logits [B, classes].
+
+    It is a baseline for comparisons, and cannot be exported.
+    """
 
     def __init__(self, classes: int) -> None:
         super().__init__()

@@ -31,6 +31,8 @@ class ScoringJob:
     Under torchrun only the leader looks at the folder and has a journal. It tells the others what is `pending`.
     """
 
+    pending: list[Scan]
+
     def __init__(
         self,
         dataset_dir: Any,
@@ -41,16 +43,17 @@ class ScoringJob:
         compute: Compute,
         report: bool,
     ) -> None:
-        if dataset_dir is None:
-            raise InputError("Give --dataset_dir, the folder of scans to score.")
         self.output, self.card, self.report = as_path("output_dir", output_dir), card, report
+        self.given, self.preprocessing, self.leads, self.pending = dataset_dir is not None, preprocessing, False, []
+        if not self.given:  # a program may look at the workflow before it names the scans
+            return
         location = input_path("dataset_dir", dataset_dir, self.output)
         if (self.output / "settings.json").exists():
             raise InputError(f"{self.output} holds the results of a training run. Choose another --output_dir.")
-        self.preprocessing, self.leads = preprocessing, processes.leads()
+        self.leads = processes.leads()
         if self.leads:
             self._open_journal(location, model, compute)
-        self.pending: list[Scan] = processes.from_leader(self.journal.pending if self.leads else [])
+        self.pending = processes.from_leader(self.journal.pending if self.leads else [])
 
     def attach(self, engine: Any) -> None:
         if self.leads:
@@ -90,6 +93,8 @@ class ScoringJob:
 
 
 def score(job: ScoringJob, scorer: ScanScorer) -> None:
+    if not job.given:
+        raise InputError("Give --dataset_dir, the folder of scans to score.")
     if job.pending:
         scorer.run()
     processes.leave()

@@ -11,10 +11,9 @@ import fire
 
 from custom.data.phantom_sets import write_phantom_scans, write_phantom_source
 from tests.benchmarks.timing import whole_process
-from tests.support import BUNDLE, command
+from tests.support import BUNDLE, CONSOLE, command
 
 PATIENTS_A_CLASS = (12, 120)
-CONSOLE = Path(sys.executable).with_name("pneumonia-ct")
 
 
 def commands(data, out):

@@ -6,9 +6,8 @@ from functools import lru_cache
 import numpy as np
 import pydicom
 from pydicom import Dataset, uid
-from pydicom.pixels import pixel_array
 
-from custom.data.formats.dicom_codecs import CODECS, PLUGIN
+from custom.data.formats.dicom_codecs import stored_values
 from custom.data.formats.dicom_header import Frame, Series, frame_value
 from custom.data.scan import Scan, Volume, unreadable
 
@@ -25,8 +24,7 @@ class FrameDecoder:
     def __call__(self, file: str, number: int) -> np.ndarray:
         try:
             dataset = self._load(file)
-            plugin = PLUGIN if dataset.file_meta.TransferSyntaxUID in CODECS else ""
-            stored = pixel_array(dataset, index=number, decoding_plugin=plugin)
+            stored = stored_values(dataset, number)
             slope = frame_value(dataset, number, "PixelValueTransformationSequence", "RescaleSlope")
             intercept = frame_value(dataset, number, "PixelValueTransformationSequence", "RescaleIntercept")
             if intercept is None:  # a CT slice always holds air, so one without negative values is offset
@@ -41,7 +39,7 @@ class FrameDecoder:
 def _load(file: str) -> Dataset:
     dataset = pydicom.dcmread(file, force=True)
     if not dataset.file_meta.get("TransferSyntaxUID"):
-        implicit = dataset.original_encoding[0]
+        implicit = dataset.get_item("PixelData").is_implicit_VR  # type: ignore[union-attr]
         dataset.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if implicit else uid.ExplicitVRLittleEndian
     return dataset
 

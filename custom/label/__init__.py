@@ -1,0 +1,1 @@
+"""MONAI Label: what its stock app runs of an exported bundle, and its server."""
