@@ -1,71 +1,21 @@
-"""`make test-label`: the real server, on loopback. Its environment is installed under .venv on first use."""
+"""`make test-label`: the real server, on loopback."""
 
 import json
 import shutil
-import socket
-import subprocess
-import sys
-import time
 from pathlib import Path
 
 import nibabel
 import numpy as np
-import psutil
 import pytest
-import requests
 import torch
 
 from custom.data.phantom_sets import nifti_image
 from custom.data.phantoms import CLASSES, chest_phantom
-from custom.label.server import label_environment
 from custom.networks.model_file import ModelFile
 from custom.paths import BUNDLE_NAME
 from tests.encodings import ENCODINGS, Truth
-from tests.support import CONSOLE, REAL_CT, needs_real_ct, probabilities_of, read_rows, run_config
-
-NO_FLAG = {"review": 0, "skipped": 0, "failed": 0}
-
-
-class Server:
-    def __init__(self, bundle, studies):
-        self.model, self.studies, home = bundle / "models/model.pt", studies, Path(sys.prefix) / "label"
-        label_environment(home)
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
-        self.url, self.session = f"http://127.0.0.1:{port}", requests.Session()
-        self.session.trust_env = False  # no proxy
-        self.session.headers["Connection"] = "close"  # the server drops one that had an error
-        self.process = subprocess.Popen([CONSOLE, "label", bundle, studies, "--port", str(port), "--environment", home])
-
-    def listening(self):
-        return [one.laddr.ip for one in psutil.Process(self.process.pid).net_connections() if one.status == "LISTEN"]
-
-    def ask(self, method, path, **options):
-        return self.session.request(method, self.url + path, timeout=600, **options)
-
-    def infer(self, image="", **options):
-        return self.ask("POST", f"/infer/{BUNDLE_NAME}", params={"image": str(image), "output": "json"}, **options)
-
-    def scores(self, image="", **options):
-        return {entry["label"]: entry["score"] for entry in self.infer(image, **options).json()["prediction"]}
-
-    def label(self, image, name):
-        answer = self.ask("PUT", "/datastore/label", params={"image": image}, files={"label": ("a.json", name)})
-        assert answer.ok, answer.text
-
-    def train(self, **settings):
-        self.ask("POST", f"/train/{BUNDLE_NAME}", json=settings).raise_for_status()
-        while (task := self.ask("GET", "/train/").json())["status"] in ("SUBMITTED", "RUNNING"):
-            time.sleep(0.3)
-        return task["status"], "\n".join(task["details"])
-
-    def batch_scores(self, folder, output):
-        run_config("inference", dataset_dir=folder, checkpoint=self.model, output_dir=output, report=False)
-        return {
-            row["path"].split("/")[0]: dict(zip(CLASSES, probabilities_of(row), strict=True))
-            | {flag: float(row["status"] == flag) for flag in NO_FLAG}
-            for row in read_rows(output / "predictions.csv")
-        }
+from tests.label.server import NO_FLAG, Server
+from tests.support import REAL_CT, needs_real_ct, read_rows
 
 
 @pytest.fixture(scope="module")
@@ -75,16 +25,8 @@ def server(exported, tmp_path_factory):
     for name in (f"{label}{number}" for label in CLASSES for number in range(4)):
         phantom = chest_phantom(name[:-1], generator, slices=20)
         nibabel.save(nifti_image(phantom.voxels, phantom.spacing), folder / f"studies/{name}.nii.gz")
-    server = Server(shutil.copytree(exported, folder / "any name"), folder / "studies")
-    try:
-        deadline = time.monotonic() + 180
-        while not server.listening():
-            assert server.process.poll() is None and time.monotonic() < deadline
-            time.sleep(0.2)
+    with Server(shutil.copytree(exported, folder / "any name"), folder / "studies") as server:
         yield server
-    finally:
-        server.process.kill()
-        server.process.wait()
 
 
 def test_only_this_machine_and_no_web_page_can_reach_it(server):
