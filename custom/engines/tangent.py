@@ -21,7 +21,8 @@ ACTIVATIONS = ("Relu", "Silu", "Gelu", "Sigmoid", "Hardsigmoid", "Hardswish", "H
 def tangent(output: Tensor, inputs: Sequence[Tensor], directions: Sequence[Tensor]) -> Tensor:
     """The derivative of `output` as its `inputs` move along `directions`. The graph must have been retained."""
     moves = {get_gradient_edge(one).node: [direction] for one, direction in zip(inputs, directions, strict=True)}
-    parents, waiting = dict[Node, list[Node]](), [output.grad_fn]
+    last = get_gradient_edge(output).node
+    parents, waiting = dict[Node, list[Node]](), [last]
     while waiting:
         if (node := waiting.pop()) not in parents:
             parents[node] = [] if node in moves else [parent for parent, _ in node.next_functions if parent]
@@ -36,7 +37,7 @@ def tangent(output: Tensor, inputs: Sequence[Tensor], directions: Sequence[Tenso
                 moves.pop(parent, None)
         if any(move is not None for move in incoming):
             moves[node] = _pushed(node, incoming)
-    return moves[output.grad_fn][output.output_nr]
+    return moves[last][output.output_nr]
 
 
 def _pushed(node: Node, incoming: list[Tensor | None]) -> list[Tensor]:
@@ -67,8 +68,8 @@ def _zeros_like_outputs(node: Node) -> list[Tensor]:
 def _convolution(node: Node, x: Tensor | None, weight: Tensor | None, bias: Tensor | None = None) -> Tensor | None:
     if weight is None:
         return None
-    shape = node._saved_stride, node._saved_padding, node._saved_dilation, node._saved_transposed
-    shape += node._saved_output_padding, node._saved_groups  # type: ignore[assignment]
+    shape = [node._saved_stride, node._saved_padding, node._saved_dilation, node._saved_transposed]
+    shape += node._saved_output_padding, node._saved_groups
     by_weight = torch.convolution(node._saved_input, weight, bias, *shape)
     return by_weight if x is None else by_weight.add_(torch.convolution(x, node._saved_weight, None, *shape))
 

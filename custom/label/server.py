@@ -53,8 +53,8 @@ def label_environment(home: Path) -> Path:
             venv.create(folder, clear=True, symlinks=True)
             packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
             (packages / "borrowed.pth").write_text("\n".join(borrowed))
-            pip = [folder / "bin" / "python", "-m", "pip", "install", "--quiet", "--no-warn-conflicts"]
-            for wanted in (["--requirement", REQUIREMENTS], ["--no-deps", RELEASE]):
+            pip = [str(folder / "bin" / "python"), "-m", "pip", "install", "--quiet", "--no-warn-conflicts"]
+            for wanted in (["--requirement", str(REQUIREMENTS)], ["--no-deps", RELEASE]):
                 if subprocess.run([*pip, *wanted]).returncode:
                     raise InputError("MONAI Label could not be installed. pip's message is above.")
             receipt.touch()

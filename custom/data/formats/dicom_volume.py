@@ -39,7 +39,7 @@ class FrameDecoder:
 def _load(file: str) -> Dataset:
     dataset = pydicom.dcmread(file, force=True)
     if not dataset.file_meta.get("TransferSyntaxUID"):
-        implicit = dataset.get_item("PixelData").is_implicit_VR  # type: ignore[union-attr]
+        implicit = dataset.get_item("PixelData").is_implicit_VR  # type: ignore[attr-defined]
         dataset.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if implicit else uid.ExplicitVRLittleEndian
     return dataset
 
