@@ -17,7 +17,7 @@ CURVES = {
     "Losses": "loss/.*",
     "Macro-F1 on held-out patients": "(validation|calibration)/macro_f1",
     "Stopping statistic": "convergence",
-    "Same-class neighbours in the ranking": "same_class_neighbours",
+    "Same-class neighbours": "same_class_neighbours",
 }
 FEW_SHOT_METRICS = {"accuracy": "Accuracy", "precision": "Precision", "recall": "Recall", "auc": "AUC"}
 

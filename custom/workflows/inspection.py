@@ -1,33 +1,36 @@
 """`pneumonia-ct inspect`: what would be scored or skipped, and why, and the audit of a labelled set. No model."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from custom.data.discovery import scans_to_score
 from custom.data.labels import MAX_CLASSES, Case, label_file_in, read_labelled_set
 from custom.data.patients import patients_by_class
-from custom.data.preprocessing import ScanPreprocessing
+from custom.data.preprocessing import Prepared, ScanPreprocessing
 from custom.data.scan import Rejected, Scan
 from custom.errors import InputError
 from custom.parallel import default_threads, map_ahead
 
 PREPROCESSING = ScanPreprocessing(size=64, slices=96)  # decodes what scoring would
-AUDITED_SLICES = 12
 
 
 def inspect_folder(location: Path, takes: str, source: Path | None = None) -> None:
-    _list_scans(location.parent if _is_label_file(location) else location, takes)
-    if (cases := _labelled_cases(location, required=source is not None)) is not None:
-        _audit(cases, read_labelled_set(source).cases if source else [])
+    cases = _labelled_cases(location, required=source is not None)
+    examiner = _Examiner(cases) if cases else None
+    folder = location.parent if _is_label_file(location) else location
+    _list_scans(folder, takes, examiner.prepare if examiner else PREPROCESSING)
+    if examiner:
+        examiner.print_audit(read_labelled_set(source).cases if source else [])
 
 
-def _list_scans(location: Path, takes: str) -> None:
+def _list_scans(location: Path, takes: str, prepare: Callable[[Scan, str], Prepared]) -> None:
     root, scans = scans_to_score(location, takes)
 
     def verdict(scan: Scan) -> tuple[str, str]:
         try:
-            doubts = PREPROCESSING(scan, expect=takes).doubts
+            doubts = prepare(scan, takes).doubts
         except Rejected as rejection:
             return rejection.status, str(rejection)
         return "review" if doubts else "score", "; ".join(doubts)
@@ -63,23 +66,36 @@ def _is_label_file(location: Path) -> bool:
     return location.is_file() and location.suffix.casefold() in (".csv", ".json")
 
 
-def _audit(cases: Sequence[Case], examples: Sequence[Case]) -> None:
-    from custom.evaluation.audit import Audit, Examined, examine  # slow to import
+class _Examiner:
+    """Keeps what the audit needs of each case that the listing decodes, so that none is decoded twice."""
 
-    preprocessing = ScanPreprocessing(PREPROCESSING.size, AUDITED_SLICES)
+    def __init__(self, cases: Sequence[Case]) -> None:
+        from custom.evaluation import audit  # slow to import
 
-    def examined(case: Case) -> Examined | None:
+        self.audit, self.cases, self.kept = audit, cases, dict[int, Any]()
+        self.case_of = {(case.scan.identity(), case.scan.slice_count): case for case in cases}
+
+    def prepare(self, scan: Scan, takes: str) -> Prepared:
+        prepared = PREPROCESSING(scan, takes)
+        if case := self.case_of.get((scan.identity(), scan.slice_count)):
+            self.kept[id(case)] = self.audit.examine(case, prepared)
+        return prepared
+
+    def print_audit(self, examples: Sequence[Case]) -> None:
+        target, source = (
+            list(filter(None, map_ahead(self._examined, some, default_threads()))) for some in (self.cases, examples)
+        )
+        if target:
+            audit = self.audit.Audit(target, source)
+            rows = [f"{one.accuracy:.2f} (chance {one.chance:.2f})  {one.feature}" for one in audit.shortcuts]
+            table = ["", "Balanced accuracy from trivial features, on held-out patients:", *rows] if rows else []
+            print(*map(_printable, [*table, "", *audit.text(len(audit.duplicates)).split("\n")]), sep="\n")
+
+    def _examined(self, case: Case) -> Any:
         try:
-            return examine(case, preprocessing(case.scan))
+            return self.kept.get(id(case)) or self.audit.examine(case, PREPROCESSING(case.scan))
         except Rejected:
             return None
-
-    target, source = (list(filter(None, map_ahead(examined, some, default_threads()))) for some in (cases, examples))
-    if target:
-        audit = Audit(target, source)
-        rows = [f"{one.accuracy:.2f} (chance {one.chance:.2f})  {one.feature}" for one in audit.shortcuts]
-        table = ["", "Balanced accuracy from trivial features, on held-out patients:", *rows] if rows else []
-        print(*map(_printable, [*table, "", *audit.text(len(audit.duplicates)).split("\n")]), sep="\n")
 
 
 def _printable(text: str) -> str:
