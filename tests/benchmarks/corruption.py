@@ -151,6 +151,7 @@ def table(output_dir):
                 for one in gains
             ]
             lists = {run: output / f"lists/{seed}/{source}/labels.csv" for seed, run in own.get(method, {}).items()}
+            lists = {run: listed for run, listed in lists.items() if (run / "source_weights.csv").exists()}
             found = f"{np.mean([detection_of(*pair) for pair in lists.items()]):.3f}" if lists else ""
             print(method, len(scores), *cells, found, sep=" | ")
 
