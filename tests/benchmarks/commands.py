@@ -44,7 +44,7 @@ def main(work):
             write_phantom_source(data / "source", 2 * count, seed=1)
         with tempfile.TemporaryDirectory(dir=work) as out:
             for name, arguments in commands(data, Path(out).resolve()).items():
-                cells.setdefault(name, []).append("{:.1f} s, {:.0f} MB".format(*whole_process(arguments, BUNDLE)))
+                cells.setdefault(name, []).append("{:.1f} s, up to {:.0f} MB".format(*whole_process(arguments, BUNDLE)))
     print("command", *(f"{3 * count} scans" for count in PATIENTS_A_CLASS), sep=" | ")
     for name, found in cells.items():
         print(name, *found, sep=" | ", flush=True)

@@ -1,14 +1,17 @@
 """One step of `--method cdrs` beside its peers: seconds, peak memory, and the cosine with the exact hypergradient.
 
-python -m tests.benchmarks.three_level WORK [--sizes small,paper --contenders ours,betty --batches 20]
+python -m tests.benchmarks.three_level WORK [--sizes small,paper --contenders betty,unrolled --batches 20]
 
 Each contender has a process of its own. Every step starts from the same partly trained state, on real batches that
 are augmented already. There is no dropout, which would wreck Betty's differences.
+
+Betty needs: pip install --no-deps --ignore-requires-python betty-ml==0.2.1
 """
 
 import copy
 import resource
 import time
+from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
 from pathlib import Path
 
@@ -51,7 +54,7 @@ def default_method(trainer):
 
 CONTENDERS = {  # each makes a step from our trainer
     EXACT: lambda trainer, radius: trainer.step,
-    "ours": lambda trainer, radius: trainer.step,
+    "ours, bfloat16": lambda trainer, radius: trainer.step,
     "betty": on_betty,
     "betty, autocast": lambda trainer, radius: on_betty(trainer, radius, autocast=True),
     "unrolled": lambda trainer, radius: unrolled(trainer),
@@ -116,7 +119,11 @@ def main(work, sizes=tuple(SIZES), contenders=tuple(CONTENDERS), batches=20, rad
         exact = []
         for contender in dict.fromkeys([EXACT, *([contenders] if isinstance(contenders, str) else contenders)]):
             few = size == "paper" and contender in ("unrolled", "screened", "supervised")
-            seconds, found, peak = in_a_process(measure, path, contender, FEW_BATCHES if few else batches, radius)
+            try:
+                seconds, found, peak = in_a_process(measure, path, contender, FEW_BATCHES if few else batches, radius)
+            except (BrokenProcessPool, torch.OutOfMemoryError):
+                print(contender, "its process died, or ran out of memory", sep=" | ", flush=True)
+                continue
             exact = exact or found
             cosines = [a @ b / (np.linalg.norm(a) * np.linalg.norm(b)) for a, b in zip(found, exact, strict=False)]
             cells = [f"{np.median(seconds[1:]):.2f}", f"{peak:.2f}", f"{np.mean(cosines):.3f}" if found else ""]

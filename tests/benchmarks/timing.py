@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 
 def whole_process(arguments, cwd):
-    """Seconds and peak resident MB of a command that must succeed."""
+    """Seconds and peak resident MB of a command that must succeed. The peak is never under this process's own size."""
     with tempfile.TemporaryFile("w+") as log:
         start = time.perf_counter()
         process = subprocess.Popen([str(word) for word in arguments], cwd=cwd, stdout=log, stderr=log)

@@ -134,3 +134,12 @@ def test_each_test_slice_is_listed_with_its_nearest_source_images(phantom_sets, 
     listed = read_rows(tmp_path / "nearest_source.csv")
     assert [float(row["distance"]) for row in listed] == pytest.approx(rows, abs=2e-3)
     assert "Nearest source images" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("method", "preset", "rounds"), [("cdrs", "full", False), ("cdrs", "small", True), ("screened", "full", True)]
+)
+def test_bfloat16_is_the_default_only_where_the_hypergradient_survives_it(method, preset, rounds):
+    assert (
+        workflow("train", method=method, preset=preset).parser.get_parsed_content("machine").mixed_precision == rounds
+    )
