@@ -172,6 +172,7 @@ def test_a_model_is_never_given_the_scores_of_another(tiny_run, tmp_path):
     assert "No scores came with this model" in (bundle / "docs/README.md").read_text()
 
 
+@pytest.mark.slow
 def test_an_adapted_model_exports_with_its_scores(tiny_run, phantom_sets, tmp_path):
     flags = {"checkpoint": tiny_run / "model.pt", "dataset_dir": phantom_sets["dataset_dir"], "episodes": 0}
     run_config("adapt", **flags, frozen_stages=0, folds=2, output_dir=tmp_path / "run")

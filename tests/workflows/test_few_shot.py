@@ -100,6 +100,7 @@ def test_patients_from_pre_training_are_never_tested_even_in_another_format(phan
         few_shot(tmp_path / "again", dataset_dir=data, encoder=tmp_path / "run/model.pt")
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_results(phantom_sets, tmp_path):
     flags = {**TINY_FEW_SHOT, "folds": 6, "episodes": 6, "dataset_dir": phantom_sets["dataset_dir"]}
     whole, broken = killed_and_resumed("fewshot", tmp_path, **flags)

@@ -20,6 +20,7 @@ def test_the_full_preset_has_the_papers_settings(phantom_sets):
     assert {name: getattr(settings, name) for name in paper} == paper and settings.milestones() == [120, 160]
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_with_its_queue_to_the_same_encoder(phantom_sets, tmp_path):
     flags = {**TINY_PRETRAINING, "epochs": 10, "dataset_dir": phantom_sets["dataset_dir"]}
     whole, broken = killed_and_resumed("pretrain", tmp_path, **flags)

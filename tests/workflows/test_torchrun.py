@@ -51,6 +51,7 @@ def assert_same_weights(first, second):
     torch.testing.assert_close(one, other, rtol=0.01, atol=2e-3)  # Adam magnifies the rounding of tiny gradients
 
 
+@pytest.mark.slow
 def test_three_level_training_that_is_stopped_and_resumed_ends_as_one_process_does(phantom_sets, tmp_path):
     flags = TINY | PRECISE | phantom_sets | {"method": "cdrs", "epochs": 3, "chunk_size": 16}
     one, two = tmp_path / "one", tmp_path / "two"
@@ -70,6 +71,7 @@ def test_three_level_training_that_is_stopped_and_resumed_ends_as_one_process_do
     assert [run.info.status for run in runs_in(two)[1]] == ["FINISHED"]
 
 
+@pytest.mark.slow
 def test_the_default_method_with_frozen_statistics_ends_as_one_process_does(phantom_sets, tmp_path):
     flags = TINY | PRECISE | phantom_sets | {"batch_norm": "frozen", "learning_rate": 1e-4, "report": False}
     run_config("train", **flags, output_dir=tmp_path / "one")
@@ -78,6 +80,7 @@ def test_the_default_method_with_frozen_statistics_ends_as_one_process_does(phan
         assert_same_rows(tmp_path / "one" / table, tmp_path / "two" / table, 1e-3)
 
 
+@pytest.mark.slow
 def test_pretraining_ends_as_one_process_does(phantom_sets, tmp_path):
     flags = TINY_PRETRAINING | PRECISE | {"dataset_dir": phantom_sets["dataset_dir"], "learning_rate": 1e-3}
     run_config("pretrain", **flags, output_dir=tmp_path / "one")
@@ -85,6 +88,7 @@ def test_pretraining_ends_as_one_process_does(phantom_sets, tmp_path):
     assert_same_weights(tmp_path / "one", tmp_path / "two")
 
 
+@pytest.mark.slow
 def test_inference_gives_the_rows_of_one_process(phantom_sets, trusting_model, tmp_path):
     shutil.copytree(phantom_sets["dataset_dir"], tmp_path / "scans")
     (tmp_path / "scans/cut.nii.gz").write_bytes(next(tmp_path.glob("scans/*/*.nii.gz")).read_bytes()[:5000])
