@@ -19,6 +19,7 @@ def adapted(output, **flags):
     return parser, json.loads((output / "metrics.json").read_text())
 
 
+@pytest.mark.slow
 def test_the_command_turns_a_model_of_volumes_into_one_of_slices_with_a_new_class(tiny_run, phantom_sets, tmp_path):
     for row in read_rows(phantom_sets["source_dir"] / "labels.csv"):
         (folder := tmp_path / "2024" / row["label"].replace("covid", "fibrosis")).mkdir(parents=True, exist_ok=True)

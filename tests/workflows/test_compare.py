@@ -38,6 +38,7 @@ def swept(phantom_sets, tmp_path_factory):
     return folder / "out"
 
 
+@pytest.mark.slow
 def test_the_table_holds_what_the_runs_predicted(swept):
     table = {(row["method"], row["class"], row["score"]): row for row in read_rows(swept / "comparison.csv")}
     for method in ("nosrc", "cdrs"):
@@ -49,6 +50,7 @@ def test_the_table_holds_what_the_runs_predicted(swept):
     assert "These are phantom results" in (swept / "comparison.html").read_text()
 
 
+@pytest.mark.slow
 def test_settings_are_chosen_on_one_half_of_the_validation_patients_and_never_on_the_test_patients(swept):
     assert not (swept / "sweep/nosrc").exists()  # λ means nothing to it
     for seed in ("seed0", "seed1"):
@@ -67,6 +69,7 @@ def test_settings_are_chosen_on_one_half_of_the_validation_patients_and_never_on
         assert json.loads(chosen["settings"]).items() <= json.loads((final / "settings.json").read_text()).items()
 
 
+@pytest.mark.slow
 def test_the_runs_are_nested_in_one_mlflow_run(swept):
     _, runs = runs_in(swept)
     (parent,) = [run for run in runs if "mlflow.parentRunId" not in run.data.tags]

@@ -30,20 +30,27 @@ def train(phantom_sets, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def runs(train):
-    return {method: train(method=method) for method in METHODS if method not in ARCHITECTURES}
+    return {method: train(method=method) for method in ("nosrc", "screened")}
+
+
+@pytest.fixture(scope="module")
+def all_runs(train, runs):
+    return runs | {method: train(method=method) for method in METHODS if method not in (*ARCHITECTURES, *runs)}
 
 
 def state_of(run):
     return {name: value for name, value in torch.load(run / "model.pt").items() if name != "card"}
 
 
-def test_every_method_ends_with_an_encoder_of_its_own(runs):
-    encoders = {state_of(run)["encoder.backbone.layer4.0.conv1.weight"].numpy().tobytes() for run in runs.values()}
-    assert len(encoders) == len(runs) == 14
+@pytest.mark.slow
+def test_every_method_ends_with_an_encoder_of_its_own(all_runs):
+    encoders = {state_of(run)["encoder.backbone.layer4.0.conv1.weight"].numpy().tobytes() for run in all_runs.values()}
+    assert len(encoders) == len(all_runs) == 14
 
 
-def test_only_the_methods_that_should_weigh_the_source_do(runs):
-    weights = {method: read_rows(run / "source_weights.csv") for method, run in runs.items() if method != "nosrc"}
+@pytest.mark.slow
+def test_only_the_methods_that_should_weigh_the_source_do(all_runs):
+    weights = {method: read_rows(run / "source_weights.csv") for method, run in all_runs.items() if method != "nosrc"}
     varied = {method for method, rows in weights.items() if len({row["weight"] for row in rows}) > 1}
     assert varied == {*LEARNS_WEIGHTS, "screened", "cleanlab"}
 

@@ -10,6 +10,7 @@ from custom.errors import InputError
 from tests.support import TINY, killed_and_resumed, run_config, runs_in
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_weights_in_the_same_mlflow_run(phantom_sets, tmp_path):
     whole, broken = killed_and_resumed("train", tmp_path, **{**TINY, **phantom_sets, "epochs": 6, "method": "cdrs"})
     torch.testing.assert_close(torch.load(broken / "model.pt"), torch.load(whole / "model.pt"), rtol=0, atol=0)
