@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from mlflow import MlflowClient
 from monai.bundle import ConfigWorkflow
 
@@ -26,6 +27,8 @@ BUNDLE = ROOT / "bundle"
 CONSOLE = Path(sys.executable).with_name("pneumonia-ct")
 REAL_CT = Path(os.environ.get("REAL_CT", ROOT.parent / "shared" / "data"))
 needs_real_ct = pytest.mark.skipif(not REAL_CT.is_dir(), reason="no real CT here; set REAL_CT to its folder")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 COVID_CT_MAP = {"COVID": "NCP", "NonCOVID": ["CP", "Normal"]}
 RUN_IDS = {"train": "training", "evaluate": "evaluating", "inference": "inference"}
 RUN_IDS |= {"pretrain": "training", "fewshot": "training"}
@@ -103,6 +106,11 @@ def without_doubts(source, target, **calibration):
     model.card.calibration |= {"typical": typical, "most_distance": 1e30} | calibration
     save_model(target, model.load_into(network), model.card)
     return target
+
+
+def logits_of(network, *scans):
+    """Each scan is [S, 1, H, W] in [0, 1]."""
+    return network.head(network.encoder(torch.cat(scans)), torch.tensor([len(scan) for scan in scans]))
 
 
 def read_rows(path):

@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
+from custom.errors import InputError
 from custom.networks.encoder import SliceEncoder
 from custom.networks.few_shot_heads import HEADS
 from custom.networks.scan_head import ScanHead
@@ -66,10 +66,9 @@ class ScanClassifier(nn.Module):
         mean = features.mean(dim=0)
         return mean if self.judges_slices else mean.view(-1, math.isqrt(len(mean))).mean(dim=1)
 
-    def forward(self, scans: Tensor, lengths: Tensor | None = None) -> Tensor:
-        """Scans [B, 1, S, H, W] in [0, 1], padded at the end beyond `lengths` [B], to logits [B, classes]."""
-        if lengths is None:
-            lengths = torch.full([scans.shape[0]], scans.shape[2])
-        lengths = lengths.cpu()
-        real = torch.arange(scans.shape[2]) < lengths[:, None]
-        return self.head(self.encoder(scans.transpose(1, 2)[real]), lengths)
+    def forward(self, scans: Tensor) -> Tensor:
+        """Engines call the two parts. `monai.bundle.load` would hand this out, with any weights that happen to fit."""
+        raise InputError(
+            "This network is the one that training starts from, not your model. "
+            "Run pneumonia-ct export on the model, and load the export."
+        )

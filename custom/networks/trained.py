@@ -22,7 +22,7 @@ class TrainedClassifier(ScanClassifier):
         super().__init__(**self.untrained_parts(self.described.network))
         model.load_into(self)
 
-    def forward(self, scans: Tensor) -> Tensor:  # type: ignore[override]
+    def forward(self, scans: Tensor) -> Tensor:
         """Scans [B, 1, S, H, W] in [0, 1], with no padding, to log probabilities [B, classes]."""
         features = self.encoder(scans.transpose(1, 2).flatten(0, 1)).reshape(scans.shape[0], scans.shape[2], -1)
         logits = self.head.classify(features, features.new_ones(features.shape[:2]) > 0)

@@ -6,6 +6,7 @@ from monai.networks import copy_model_state
 from custom.errors import InputError
 from custom.networks import ScanClassifier, SliceEncoder
 from custom.networks.model_file import ModelCard, ModelFile, save_model
+from tests.support import logits_of
 
 
 def classifier(pooling="lstm", top_slices=2):
@@ -22,11 +23,10 @@ def card_of(network, **changes):
 @pytest.mark.parametrize("pooling", ["lstm", "mean"])
 def test_neither_padding_nor_other_scans_change_the_answer_even_in_training(pooling, top_slices):
     torch.manual_seed(0)
-    network, scans = classifier(pooling, top_slices).train(), torch.rand(2, 1, 7, 32, 32)
-    alone = network(scans[:1, :, :3])
-    assert not torch.allclose(network(scans[:1]), alone, atol=1e-5)
-    scans[0, :, 3:] = torch.nan
-    torch.testing.assert_close(network(scans, torch.tensor([3, 7]))[:1], alone)
+    network, scans = classifier(pooling, top_slices).train(), torch.rand(2, 7, 1, 32, 32)
+    alone = logits_of(network, scans[0, :3])
+    assert not torch.allclose(logits_of(network, scans[0]), alone, atol=1e-5)
+    torch.testing.assert_close(logits_of(network, scans[0, :3], scans[1])[:1], alone)
 
 
 def test_weights_load_from_a_local_file(tmp_path):
@@ -48,14 +48,15 @@ def test_frozen_stages_are_the_first_ones(backbone, first_trained):
 
 
 def test_the_model_file_is_a_plain_state_dict_that_rebuilds_its_network(tmp_path):
-    network, scan = classifier().eval(), torch.rand(1, 1, 4, 32, 32)
+    network, scan = classifier().eval(), torch.rand(4, 1, 32, 32)
     save_model(tmp_path / "model.pt", network, card_of(network))
     model = ModelFile(tmp_path / "model.pt")
     assert model.card == card_of(network)
-    assert torch.equal(model.load_into(ScanClassifier.from_settings(model.card.network))(scan), network(scan))
+    wanted = logits_of(network, scan)
+    assert torch.equal(logits_of(model.load_into(ScanClassifier.from_settings(model.card.network)), scan), wanted)
     as_the_zoo_does = classifier().eval()
     copy_model_state(as_the_zoo_does, torch.load(tmp_path / "model.pt", weights_only=True))
-    assert torch.equal(as_the_zoo_does(scan), network(scan))
+    assert torch.equal(logits_of(as_the_zoo_does, scan), wanted)
     with pytest.raises(InputError, match="does not fit network_def"):
         model.load_into(classifier("mean"))
 

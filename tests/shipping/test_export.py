@@ -20,7 +20,8 @@ from custom.networks.model_file import ModelCard, ModelFile, save_model
 from custom.shipping.export import export_model
 from custom.shipping.network_input import network_input
 from custom.shipping.portable import write_portable_models
-from tests.support import ROOT, probabilities_of, read_rows, run_config
+from custom.shipping.skeleton import editing, new_bundle
+from tests.support import ROOT, logits_of, probabilities_of, read_rows, run_config
 
 # -S leaves out the editable install's hook, so `custom` can only be the bundle's copy.
 WITHOUT_OUR_PACKAGE = """
@@ -135,9 +136,20 @@ def test_each_head_exports_for_any_number_of_slices(shape, tmp_path):
     model = ModelFile(saved(tmp_path / "model.pt", **shape))
     write_portable_models(TrainedClassifier(model), tmp_path, {})
     scans = torch.rand(1, 1, 33, 32, 32)
-    wanted = model.load_into(ScanClassifier.from_settings(model.card.network))(scans).log_softmax(dim=1).detach()
+    network = model.load_into(ScanClassifier.from_settings(model.card.network))
+    wanted = logits_of(network, *scans.transpose(1, 2)).log_softmax(dim=1).detach()
     (found,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"image": scans.numpy()})
     np.testing.assert_allclose(found, wanted, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_network_loaded_from_a_bundle_that_is_no_export_gives_no_answer(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with new_bundle(tmp_path / "plain") as draft, editing(draft / "configs/train.json") as config:
+        config["pretrained"] = False
+        saved(draft / "models/model.pt")
+    with pytest.raises(InputError, match="load the export"):
+        load("plain", bundle_dir=tmp_path)(torch.rand(1, 1, 4, 32, 32))
 
 
 def test_weights_that_do_not_fit_are_refused_even_when_loaded_loosely(tmp_path):
