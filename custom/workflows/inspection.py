@@ -17,9 +17,13 @@ PREPROCESSING = ScanPreprocessing(size=64, slices=96)  # decodes what scoring wo
 
 
 def inspect_folder(location: Path, takes: str, source: Path | None = None) -> None:
-    cases = _labelled_cases(location, required=source is not None)
-    examiner = _Examiner(cases) if cases else None
     folder = location.parent if _is_label_file(location) else location
+    try:
+        cases = _labelled_cases(location, required=source is not None)
+    except InputError:
+        _list_scans(folder, takes, PREPROCESSING)  # which helps to mend the labels
+        raise
+    examiner = _Examiner(cases) if cases else None
     _list_scans(folder, takes, examiner.prepare if examiner else PREPROCESSING)
     if examiner:
         examiner.print_audit(read_labelled_set(source).cases if source else [])

@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 from custom.data.phantom_sets import write_phantom_scans
+from custom.errors import InputError
 from custom.evaluation.shortcuts import find_shortcuts
 from custom.workflows.inspection import inspect_folder
 from tests.support import REAL_CT, TINY, needs_real_ct, read_rows, run_config
@@ -24,6 +25,14 @@ def test_a_feature_that_only_tells_patients_apart_is_no_shortcut():
     own, labels = generator.normal(size=40)[patients], patients % 2
     features = [{"patient": [value], "class": [value + 3 * label]} for value, label in zip(own, labels, strict=True)]
     assert [one.found for one in find_shortcuts(features, labels, patients)] == [False, True]
+
+
+def test_inspect_lists_the_scans_before_it_refuses_their_labels(phantom_sets, tmp_path, capsys):
+    shutil.copy(min(phantom_sets["source_dir"].glob("*.png")), tmp_path / "one.png")
+    (tmp_path / "labels.csv").write_text("path,label\nother.png,covid\n")
+    with pytest.raises(InputError, match=r"other\.png"):
+        inspect_folder(tmp_path, "slices")
+    assert "one.png" in capsys.readouterr().out
 
 
 def test_inspect_finds_a_planted_window_and_a_picture_under_both_labels(phantom_sets, tmp_path):
