@@ -1,11 +1,13 @@
 """Work on several items at once, in order, without running far ahead."""
 
+import ctypes
 import multiprocessing
 import os
+import signal
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -37,10 +39,19 @@ def map_ahead(
 
 @contextmanager
 def map_in_processes(function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Iterator[Result]]:
-    """For pure Python work. Only Linux forks safely, and elsewhere a new process would spend seconds on imports."""
+    """For work without torch. Only Linux forks safely, and elsewhere a new process would spend seconds on imports."""
     count = min(default_threads(), len(items) // 2)
     if sys.platform != "linux" or count < 2 or multiprocessing.current_process().daemon:
         yield map(function, items)
     else:
-        with multiprocessing.get_context("fork").Pool(count) as pool:
-            yield pool.imap(function, items)
+        pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _die_with_parent)
+        try:
+            yield pool.map(function, items)
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def _die_with_parent() -> None:
+    """An orphan would wait for ever, and hold the lock on a killed run's folder."""
+    set_parent_death_signal = 1
+    ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)

@@ -1,17 +1,20 @@
 """`pneumonia-ct inspect`: what would be scored or skipped, and why, and the audit of a labelled set. No model."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable, Sequence
+from functools import partial
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from custom.data.discovery import scans_to_score
 from custom.data.labels import MAX_CLASSES, Case, label_file_in, read_labelled_set
 from custom.data.patients import patients_by_class
-from custom.data.preprocessing import Prepared, ScanPreprocessing
+from custom.data.preprocessing import ScanPreprocessing
 from custom.data.scan import Rejected, Scan
 from custom.errors import InputError
-from custom.parallel import default_threads, map_ahead
+from custom.parallel import map_in_processes
 
 PREPROCESSING = ScanPreprocessing(size=64, slices=96)  # decodes what scoring would
 
@@ -19,38 +22,68 @@ PREPROCESSING = ScanPreprocessing(size=64, slices=96)  # decodes what scoring wo
 def inspect_folder(location: Path, takes: str, source: Path | None = None) -> None:
     folder = location.parent if _is_label_file(location) else location
     try:
-        cases = _labelled_cases(location, required=source is not None)
+        cases = _labelled_cases(location, required=source is not None) or []
     except InputError:
-        _list_scans(folder, takes, PREPROCESSING)  # which helps to mend the labels
+        _list_scans(folder, takes, [])  # which helps to mend the labels
         raise
-    examiner = _Examiner(cases) if cases else None
-    _list_scans(folder, takes, examiner.prepare if examiner else PREPROCESSING)
-    if examiner:
-        examiner.print_audit(read_labelled_set(source).cases if source else [])
+    if cases:
+        _audit()  # once, and not in each process
+    examined = _list_scans(folder, takes, cases)
+    if target := _examine(cases, examined):
+        _print_audit(target, _examine(read_labelled_set(source).cases if source else [], {}))
 
 
-def _list_scans(location: Path, takes: str, prepare: Callable[[Scan, str], Prepared]) -> None:
+def _list_scans(location: Path, takes: str, cases: Sequence[Case]) -> dict[Hashable, Any]:
+    """Returns what the audit needs of those `cases` that it decoded, so that none is decoded twice."""
     root, scans = scans_to_score(location, takes)
-
-    def verdict(scan: Scan) -> tuple[str, str]:
-        try:
-            doubts = prepare(scan, takes).doubts
-        except Rejected as rejection:
-            return rejection.status, str(rejection)
-        return "review" if doubts else "score", "; ".join(doubts)
-
-    counts = Counter[str]()
-    print("status   slices  scan")
-    for scan, (status, reason) in zip(scans, map_ahead(verdict, scans, default_threads()), strict=True):
-        counts[status] += 1
-        description = f"  [{scan.description}]" if scan.description else ""
-        print(_printable(f"{status:<8} {scan.slice_count or '':>6}  {scan.name(root)}{description}"))
-        if reason:
-            print(_printable(f"{'':17}  {reason}"))
+    case_of, counts, examined = {_key(case.scan): case for case in cases}, Counter[str](), {}
+    print("status   slices  scan", flush=True)
+    with map_in_processes(partial(_verdict, takes), [(scan, case_of.get(_key(scan))) for scan in scans]) as verdicts:
+        for scan, (status, reason, examined[_key(scan)]) in zip(scans, verdicts, strict=True):
+            counts[status] += 1
+            description = f"  [{scan.description}]" if scan.description else ""
+            print(_printable(f"{status:<8} {scan.slice_count or '':>6}  {scan.name(root)}{description}"))
+            if reason:
+                print(_printable(f"{'':17}  {reason}"))
     print(
         f"\n{counts['score'] + counts['review']} would be scored ({counts['review']} of them for review), "
         f"{counts['skipped']} skipped, {counts['failed']} unreadable."
     )
+    return examined
+
+
+def _key(scan: Scan) -> Hashable:
+    return scan.identity(), scan.slice_count
+
+
+def _verdict(takes: str | None, item: tuple[Scan, Case | None]) -> tuple[str, str, Any]:
+    """A scan's status, the reason, and what the audit needs of its case."""
+    scan, case = item
+    try:
+        prepared = PREPROCESSING(scan, takes)
+    except Rejected as rejection:
+        return rejection.status, str(rejection), None
+    examined = case and _audit().examine(case, prepared)
+    return "review" if prepared.doubts else "score", "; ".join(prepared.doubts), examined
+
+
+def _examine(cases: Sequence[Case], known: dict[Hashable, Any]) -> list[Any]:
+    missing = [(case.scan, case) for case in cases if not known.get(_key(case.scan))]
+    with map_in_processes(partial(_verdict, None), missing) as verdicts:
+        known = known | {_key(scan): verdict[2] for (scan, _), verdict in zip(missing, verdicts, strict=True)}
+    return [one._replace(case=case) for case in cases if (one := known[_key(case.scan)])]
+
+
+def _print_audit(target: Sequence[Any], source: Sequence[Any]) -> None:
+    audit = _audit().Audit(target, source)
+    rows = [f"{one.accuracy:.2f} (chance {one.chance:.2f})  {one.feature}" for one in audit.shortcuts]
+    table = ["", "Balanced accuracy from trivial features, on held-out patients:", *rows] if rows else []
+    print(*map(_printable, [*table, "", *audit.text(len(audit.duplicates)).split("\n")]), sep="\n")
+
+
+def _audit() -> ModuleType:
+    """It is slow to import, and a folder with no labels does without."""
+    return import_module("custom.evaluation.audit")
 
 
 def _labelled_cases(location: Path, required: bool) -> list[Case] | None:
@@ -68,38 +101,6 @@ def _labelled_cases(location: Path, required: bool) -> list[Case] | None:
 
 def _is_label_file(location: Path) -> bool:
     return location.is_file() and location.suffix.casefold() in (".csv", ".json")
-
-
-class _Examiner:
-    """Keeps what the audit needs of each case that the listing decodes, so that none is decoded twice."""
-
-    def __init__(self, cases: Sequence[Case]) -> None:
-        from custom.evaluation import audit  # slow to import
-
-        self.audit, self.cases, self.kept = audit, cases, dict[int, Any]()
-        self.case_of = {(case.scan.identity(), case.scan.slice_count): case for case in cases}
-
-    def prepare(self, scan: Scan, takes: str) -> Prepared:
-        prepared = PREPROCESSING(scan, takes)
-        if case := self.case_of.get((scan.identity(), scan.slice_count)):
-            self.kept[id(case)] = self.audit.examine(case, prepared)
-        return prepared
-
-    def print_audit(self, examples: Sequence[Case]) -> None:
-        target, source = (
-            list(filter(None, map_ahead(self._examined, some, default_threads()))) for some in (self.cases, examples)
-        )
-        if target:
-            audit = self.audit.Audit(target, source)
-            rows = [f"{one.accuracy:.2f} (chance {one.chance:.2f})  {one.feature}" for one in audit.shortcuts]
-            table = ["", "Balanced accuracy from trivial features, on held-out patients:", *rows] if rows else []
-            print(*map(_printable, [*table, "", *audit.text(len(audit.duplicates)).split("\n")]), sep="\n")
-
-    def _examined(self, case: Case) -> Any:
-        try:
-            return self.kept.get(id(case)) or self.audit.examine(case, PREPROCESSING(case.scan))
-        except Rejected:
-            return None
 
 
 def _printable(text: str) -> str:

@@ -1,7 +1,8 @@
 """Preprocess the scans of a run into its cache, and audit them."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 
 from tqdm import tqdm
 
@@ -11,22 +12,27 @@ from custom.data.labels import Case
 from custom.data.scan import Failed, Rejected, Scan
 from custom.errors import InputError, listed
 from custom.evaluation.audit import Audit, examine
-from custom.parallel import default_threads, map_ahead
+from custom.parallel import map_in_processes
 
 logger = logging.getLogger(__name__)
 
 
 def fill_cache(scans: Sequence[Scan], cache: ScanCache) -> list[Entry | Rejected]:
-    def fill(scan: Scan) -> Entry | Rejected:
-        try:
-            return cache.fill(scan)
-        except Rejected as rejection:
-            return type(rejection)(str(rejection))  # without the traceback, which holds pixels
+    def fill(some: Sequence[Scan]) -> Iterator[Entry | Rejected]:
+        with map_in_processes(partial(_filled, cache), some) as entries:
+            yield from entries
 
-    filling = processes.shared_out(lambda some: map_ahead(fill, some, default_threads()), scans)
+    filling: Iterable[Entry | Rejected] = processes.shared_out(fill, scans)
     if processes.leads():
         filling = tqdm(filling, "Preprocessing", len(scans), unit=" scans", delay=2, leave=False)
     return list(filling)
+
+
+def _filled(cache: ScanCache, scan: Scan) -> Entry | Rejected:
+    try:
+        return cache.fill(scan)
+    except Rejected as rejection:
+        return type(rejection)(str(rejection))  # without the traceback, which holds pixels
 
 
 def usable_cases(cases: list[Case], classes: list[str], cache: ScanCache, title: str) -> tuple[list[Case], list[Entry]]:
