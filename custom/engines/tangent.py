@@ -77,11 +77,12 @@ def _convolution(node: Node, x: Tensor | None, weight: Tensor | None, bias: Tens
 def _batch_norm(node: Node, x: Tensor | None, weight: Tensor | None, bias: Tensor | None) -> Tensor | None:
     if weight is None or bias is None:
         return None
+    eps = node._saved_epsilon if node.name().startswith("Cudnn") else node._saved_eps
     if node._saved_training:
-        mean, variance = node._saved_result1, node._saved_result2**-2 - node._saved_eps
+        mean, variance = node._saved_result1, node._saved_result2**-2 - eps
     else:
         mean, variance = node._saved_running_mean, node._saved_running_var
-    by_weight = torch.batch_norm(node._saved_input, weight, bias, mean, variance, False, 0, node._saved_eps, False)
+    by_weight = torch.batch_norm(node._saved_input, weight, bias, mean, variance, False, 0, eps, False)
     return by_weight if x is None else by_weight.add_(node(x)[0])  # in x, the Jacobian is symmetric
 
 
@@ -116,7 +117,7 @@ def _signed(dimension: int) -> int:
 
 RULES: dict[str, Callable[..., Tensor | None]] = {
     "ConvolutionBackward0": _convolution,
-    "NativeBatchNormBackward0": _batch_norm,
+    **dict.fromkeys(("NativeBatchNormBackward0", "CudnnBatchNormBackward0"), _batch_norm),
     "MulBackward0": _product,
     "AddBackward0": _sum,
     "CatBackward0": _concatenation,

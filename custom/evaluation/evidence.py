@@ -38,7 +38,10 @@ def slice_margins(network: ScanClassifier, features: Tensor, label: int | None) 
 
 def grad_cam(network: ScanClassifier, maps: Tensor, label: int | None) -> Tensor:
     """From the encoder's last feature maps [S, D, h, w] to [S, h, w]. Only the heads need a backward pass."""
-    with torch.enable_grad(), torch.backends.cudnn.flags(enabled=False):  # cuDNN's LSTM has no backward in eval
+    for layer in network.head.children():
+        if isinstance(layer, torch.nn.LSTM):
+            layer.train()  # it gives the same, but cuDNN has no backward pass otherwise
+    with torch.enable_grad():
         maps = maps.detach().requires_grad_()
         (slopes,) = torch.autograd.grad(slice_margins(network, network.encoder.pool(maps), label).sum(), maps)
     return (slopes.mean(dim=(2, 3), keepdim=True) * maps.detach()).sum(dim=1)

@@ -11,6 +11,7 @@ from custom.engines.contrast_trainer import ContrastTrainer, norm_groups, spread
 from custom.losses import ContrastiveLoss
 from custom.networks import SliceEncoder
 from custom.networks.momentum_contrast import MomentumContrast
+from tests.support import DEVICES
 
 
 def trainer_and_batch(batch_norm="batch", device="cpu"):
@@ -33,9 +34,7 @@ def test_no_query_is_normalised_with_the_same_companions_as_its_key(count):
     assert all(len(ours & theirs) <= -(-len(ours) // len(keys)) for ours in queries for theirs in keys)
 
 
-@pytest.mark.parametrize(
-    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
-)
+@pytest.mark.parametrize("device", DEVICES)
 def test_a_step_in_groups_equals_autograd_on_the_whole_batch(device):
     trainer, batch = trainer_and_batch("frozen", device)
     expected = copy.deepcopy(trainer.network)

@@ -16,11 +16,11 @@ from custom.engines.three_level_trainer import ThreeLevelTrainer
 from custom.engines.weighting import LearnedWeights
 from custom.losses import CDRSLoss, EmbeddingDistance, PairwiseSimilarity, PseudoLabels
 from custom.networks import ScanClassifier, SliceEncoder
+from tests.support import DEVICES
 
 SOURCE_RATE, TARGET_RATE, LAMBDA = 0.03, 0.02, 0.7
 SOURCE_CLASS_WEIGHTS, TARGET_CLASS_WEIGHTS = torch.tensor([0.75, 1.5]), torch.tensor([0.5, 1.0, 2.0])
 MEANINGS = torch.tensor([[True, False, False], [False, True, True]])
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
 
 
 class SmoothEncoder(nn.Sequential):

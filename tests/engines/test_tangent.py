@@ -5,8 +5,10 @@ from torch.func import functional_call
 from custom.engines.compute import trainable
 from custom.engines.tangent import tangent
 from custom.networks import SliceEncoder
+from tests.support import DEVICES
 
 
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     ("backbone", "frozen_stages", "batch_norm"),
     [
@@ -19,13 +21,14 @@ from custom.networks import SliceEncoder
         ("test_nfnet", 0, "frozen"),
     ],
 )
-def test_the_tangent_is_the_transpose_of_the_backward_pass(backbone, frozen_stages, batch_norm):
+def test_the_tangent_is_the_transpose_of_the_backward_pass(backbone, frozen_stages, batch_norm, device):
     torch.manual_seed(0)
-    encoder = SliceEncoder(backbone, False, frozen_stages=frozen_stages, batch_norm=batch_norm).double().train()
+    encoder = SliceEncoder(backbone, False, frozen_stages=frozen_stages, batch_norm=batch_norm)
+    encoder.to(device, torch.float64).train()
     point = {
         name: (one + 0.1 * torch.randn_like(one)).detach().requires_grad_() for name, one in trainable(encoder).items()
     }
-    features = functional_call(encoder, point, torch.rand(3, 1, 64, 64).double())
+    features = functional_call(encoder, point, torch.rand(3, 1, 64, 64).to(device, torch.float64))
     inputs, directions = [*point.values()], [torch.randn_like(value) for value in point.values()]
     found, weights = tangent(features, inputs, directions), torch.randn_like(features)
     slopes = torch.autograd.grad(features, inputs, weights)
