@@ -9,10 +9,12 @@ import sys
 from subprocess import run
 
 import fire
+import torch
 
 
 def main(work, model=None):
     jobs = [[name, work] for name in ("three_level", "large_set", "commands", "pretraining")]
+    jobs += [["paper_run", work]] * torch.cuda.is_available()
     for name, *arguments in jobs + [["inference", "speed", work, model]] * bool(model):
         print(f"\n== {name}", flush=True)
         run([sys.executable, "-m", f"tests.benchmarks.{name}", *map(str, arguments)], check=True)

@@ -10,25 +10,16 @@ import time
 from pathlib import Path
 
 import fire
-import numpy as np
 from ignite.engine import Events
 from ignite.handlers import Timer
 
-from custom.data.phantom_sets import nifti_image, write_phantom_source
-from custom.data.phantoms import CLASSES, chest_phantom
+from custom.data.phantom_sets import write_phantom_source
 from custom.files import csv_bytes, write_bytes
-from custom.parallel import map_in_processes
+from tests.benchmarks.generated import write_scans
 from tests.benchmarks.timing import in_a_process
 from tests.support import workflow
 
 COUNTS = (418, 4178)
-
-
-def write_scan(path):
-    if not path.exists():
-        phantom = chest_phantom(path.parent.name, np.random.default_rng(int(path.stem)), slices=12, size=96)
-        write_bytes(path, nifti_image(phantom.voxels, phantom.spacing).to_bytes())
-    return path, path.parent.name, path.stem
 
 
 def measure(work, count, preset):
@@ -49,9 +40,7 @@ def measure(work, count, preset):
 
 def main(work, preset="phantom"):
     work = Path(work).resolve() / "large"
-    paths = [work / "scans" / CLASSES[number % 3] / f"{number}.nii" for number in range(max(COUNTS))]
-    with map_in_processes(write_scan, paths) as written:
-        rows = list(written)
+    rows = write_scans(work / "scans", max(COUNTS), slices=12, size=96)
     write_phantom_source(work / "source", 200, seed=1)
     print("scans | preparing | an epoch's steps | of that, waiting for data | whole run | peak memory")
     for count in COUNTS:

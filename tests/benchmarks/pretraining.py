@@ -5,6 +5,7 @@ python -m tests.benchmarks.pretraining WORK_DIR
 
 import copy
 import gc
+import os
 import time
 from pathlib import Path
 
@@ -28,6 +29,9 @@ SIZES = [
     ({"preset": "small", "frozen_stages": 0}, 8),
     ({"preset": "full", "batch_size": 64}, 3),  # lightly would need about 22 GB for the paper's 256
 ]
+WORKERS = (0, 1)
+if torch.cuda.is_available():
+    SIZES, WORKERS = [(SIZES[0][0], 12), ({"preset": "full"}, 8)], (min(12, os.cpu_count()),)
 
 
 class TwoViews:
@@ -96,7 +100,7 @@ def lightlys(pictures, settings, queue_size, device, workers, tuned):
     return rate(ends, settings.batch_size)
 
 
-def main(work_dir, workers=(0, 1)):
+def main(work_dir, workers=WORKERS):
     """The peer runs in our process, so it gains from our allocator settings too."""
     for flags, steps in SIZES:
         work = Path(work_dir).resolve() / flags["preset"]

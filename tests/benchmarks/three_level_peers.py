@@ -1,5 +1,7 @@
 """The three-level problem as one would write it without our engine: on Betty, and unrolled under autograd."""
 
+from contextlib import nullcontext
+
 import torch
 from torch import nn
 from torch.func import functional_call
@@ -45,7 +47,7 @@ class Losses(nn.Module):
         return self.trainer.target.losses(self.encode(self.target, self.held_out.slices), self.held_out).mean()
 
     def encode(self, network, slices):
-        with torch.autocast(slices.device.type, torch.bfloat16, enabled=self.autocast):
+        with torch.autocast(slices.device.type, torch.bfloat16) if self.autocast else nullcontext():
             return network.encoder(slices / 255).float()
 
     def update_weights(self, slopes):
@@ -53,8 +55,8 @@ class Losses(nn.Module):
         self.weights[0].data.copy_(self.trainer.weights.values)
 
 
-def on_betty(trainer, radius, autocast=False):
-    """`darts` is Betty's fastest solver, and the paper's."""
+def on_betty(trainer, radius, autocast=False, precision="fp32"):
+    """`darts` is Betty's fastest solver, and the paper's. Its own `precision` needs a GPU."""
     from betty.configs import Config, EngineConfig
     from betty.engine import Engine
     from betty.problems import ImplicitProblem
@@ -78,7 +80,7 @@ def on_betty(trainer, radius, autocast=False):
         def custom_optimizer_step(self):
             losses.update_weights(losses.weights[0].grad)
 
-    config = Config(type="darts", darts_alpha=radius)
+    config = Config(type="darts", darts_alpha=radius, precision=precision)
     source, target = (Level(name, config, one.network, one.optimizer) for name, one in trainer.learners().items())
     weights = WeightLevel("weights", config, losses.weights)
     dependencies = {"l2u": {source: [target], target: [weights]}, "u2l": {weights: [source]}}
@@ -94,6 +96,8 @@ def on_betty(trainer, radius, autocast=False):
 
 def unrolled(trainer):
     losses = Losses(trainer)
+    if lstm := trainer.target.network.head.lstm:  # cuDNN's has no second derivative
+        lstm.forward = torch.backends.cudnn.flags(enabled=False)(lstm.forward)
 
     def stepped(level, learner, below):
         """Adam takes the step, and autograd sees a plain one of the same learning rate."""
@@ -110,8 +114,7 @@ def unrolled(trainer):
 
     def step(batches):
         losses.take(batches)
-        with torch.backends.cudnn.flags(enabled=trainer.target.network.head.lstm is None):  # no second derivative
-            phi = stepped("target", trainer.target, stepped("source", trainer.source, {}))
-            losses.update_weights(torch.autograd.grad(functional_call(losses, phi, "weights"), losses.weights[0])[0])
+        phi = stepped("target", trainer.target, stepped("source", trainer.source, {}))
+        losses.update_weights(torch.autograd.grad(functional_call(losses, phi, "weights"), losses.weights[0])[0])
 
     return step
