@@ -5,50 +5,51 @@ import multiprocessing
 import os
 import signal
 import sys
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 MAX_THREADS = 8  # beyond this, the threads wait for the interpreter lock
+# Any other kind of process spends seconds on imports, and only Linux forks safely.
+FORK = multiprocessing.get_context("fork") if sys.platform == "linux" else None
 
 
 def default_threads() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = os.process_cpu_count() or 1
     return min(-(-cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))), MAX_THREADS)  # torchrun's processes share them
 
 
-def map_ahead(
+def map_ahead[Item, Result](
     function: Callable[[Item], Result], items: Iterable[Item], threads: int, start: Callable[[], None] | None = None
 ) -> Iterator[Result]:
     """Like `map`. `start` runs once in each thread."""
-    pool, running = ThreadPoolExecutor(threads, initializer=start), deque[Future[Result]]()
+    pool = ThreadPoolExecutor(threads, initializer=start)
     try:
-        for item in items:
-            running.append(pool.submit(function, item))
-            if len(running) > 4 * threads:
-                yield running.popleft().result()
-        while running:
-            yield running.popleft().result()
+        yield from pool.map(function, items, buffersize=4 * threads)
     finally:
         pool.shutdown(cancel_futures=True)
 
 
 @contextmanager
-def map_in_processes(function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Iterator[Result]]:
-    """For work without torch. Only Linux forks safely, and elsewhere a new process would spend seconds on imports."""
+def map_in_processes[Item, Result](
+    function: Callable[[Item], Result], items: Sequence[Item]
+) -> Iterator[Iterator[Result]]:
+    """For work without torch."""
     count = min(default_threads(), len(items) // 2)
-    if sys.platform != "linux" or count < 2 or multiprocessing.current_process().daemon:
+    if not FORK or count < 2 or multiprocessing.current_process().daemon:
         yield map(function, items)
     else:
-        pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _die_with_parent)
+        pool = ProcessPoolExecutor(count, FORK, _die_with_parent)
         try:
             yield pool.map(function, items)
         finally:
             pool.shutdown(cancel_futures=True)
+
+
+def loader_processes(count: int) -> dict[str, Any]:
+    """Arguments for a torch `DataLoader`, which starts its workers anew each epoch."""
+    return {"num_workers": count, "multiprocessing_context": FORK if count else None}
 
 
 def _die_with_parent() -> None:

@@ -5,15 +5,13 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from itertools import chain, repeat
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, distributed
 
 from custom.errors import InputError
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 PATIENCE = timedelta(hours=24)  # some wait while one screens a source; torchrun itself ends all when one fails
 
 
@@ -56,7 +54,7 @@ def own_gpu() -> int:
     return int(os.environ["LOCAL_RANK"]) if count() > 1 else 0
 
 
-def from_each(value: Item) -> list[Item]:
+def from_each[Item](value: Item) -> list[Item]:
     """Every process's value, by rank."""
     values: list[Any] = [value] * count()
     if count() > 1:
@@ -64,11 +62,13 @@ def from_each(value: Item) -> list[Item]:
     return values
 
 
-def from_leader(value: Item) -> Item:
+def from_leader[Item](value: Item) -> Item:
     return from_each(value if leads() else None)[0]  # type: ignore[return-value]
 
 
-def shared_out(work: Callable[[Sequence[Item]], Iterable[Result]], items: Sequence[Item]) -> Iterator[Result]:
+def shared_out[Item, Result](
+    work: Callable[[Sequence[Item]], Iterable[Result]], items: Sequence[Item]
+) -> Iterator[Result]:
     """Each process does the `work` for its share of the items, and gets every result in the items' order."""
     mine: Iterator[Any] = chain(work(items[rank() :: count()]), repeat(None))
     for first in range(0, len(items), count()):

@@ -13,6 +13,7 @@ from custom.data.cache import ScanCache
 from custom.data.labels import Case
 from custom.data.marks import recognised
 from custom.data.scan import Scan
+from custom.parallel import loader_processes
 
 SAMPLE_SLICES = 256
 SOME_DISEASE = -1  # as a label: not the normal class
@@ -33,11 +34,11 @@ class Batch(NamedTuple):
     labels: Tensor
     rows: Tensor
 
-    def to(self, device: torch.device) -> "Batch":
+    def to(self, device: torch.device) -> Batch:
         slices, labels, rows = (part.to(device, non_blocking=True) for part in (self.slices, self.labels, self.rows))
         return Batch(slices, self.lengths, labels, rows)
 
-    def by_slice(self) -> "Batch":
+    def by_slice(self) -> Batch:
         owners = torch.repeat_interleave(self.lengths)
         return Batch(self.slices, torch.ones_like(owners), self.labels[owners], self.rows[owners])
 
@@ -171,4 +172,4 @@ class TrainingBatches(Dataset):
 
     def __iter__(self) -> Iterator[dict[str, Batch]]:
         steps = range(self.epoch * len(self), (self.epoch + 1) * len(self))
-        yield from DataLoader(self, batch_size=None, sampler=steps, num_workers=self.workers, pin_memory=self.on_gpu)
+        yield from DataLoader(self, None, sampler=steps, pin_memory=self.on_gpu, **loader_processes(self.workers))

@@ -22,7 +22,7 @@ class LabelledPool:
         self.by_class = grouped(self.rows, labels.__getitem__)
         self._by_patient = [grouped(members, patients.__getitem__) for members in self.by_class]
 
-    def only(self, rows: Iterable[int]) -> "LabelledPool":
+    def only(self, rows: Iterable[int]) -> LabelledPool:
         return LabelledPool(rows, self.labels, self.patients)
 
     def support(self, shots: int, generator: np.random.Generator) -> list[int]:

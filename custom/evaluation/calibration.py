@@ -47,7 +47,7 @@ class Calibration:
     target_sensitivity: float | None = None
 
     @classmethod
-    def of(cls, card: ModelCard) -> "Calibration":
+    def of(cls, card: ModelCard) -> Calibration:
         return cls(**card.calibration or {})
 
     @classmethod
@@ -59,7 +59,7 @@ class Calibration:
         patients: np.ndarray,
         typical: TypicalFeatures | None,
         card: ModelCard,
-    ) -> "Calibration":
+    ) -> Calibration:
         """`logits` [N, classes] and `distances` [N] of held-out cases; `typical` of the final model's training data."""
         count = len(set(patients))
         normal = None if card.normal_class is None else card.classes.index(card.normal_class)

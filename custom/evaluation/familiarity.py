@@ -23,7 +23,7 @@ class TypicalFeatures(NamedTuple):
     variances: np.ndarray
 
     @classmethod
-    def fit(cls, scans: np.ndarray) -> "TypicalFeatures":
+    def fit(cls, scans: np.ndarray) -> TypicalFeatures:
         """`scans` [N, D]: each one's mean slice features."""
         centre, deviation = scans.mean(axis=0), scans.std(axis=0)
         spread, count = deviation + 0.1 * deviation.mean() + 1e-6, min(MOST_AXES, len(scans) // SCANS_AN_AXIS)
@@ -45,5 +45,5 @@ class TypicalFeatures(NamedTuple):
         return base64.b64encode(buffer.getvalue()).decode()
 
     @classmethod
-    def from_text(cls, text: str) -> "TypicalFeatures":
+    def from_text(cls, text: str) -> TypicalFeatures:
         return cls(*np.load(io.BytesIO(base64.b64decode(text))).values())

@@ -16,7 +16,7 @@ from custom.errors import InputError
 from custom.files import digest
 from custom.paths import BUNDLE_NAME
 
-RELEASE = "monailabel==0.8.5"
+RELEASES = ["monailabel==0.8.5", "pydicom-seg==0.4.1"]  # both ask for numpy 1, which has no build for this Python
 REQUIREMENTS = Path(__file__).with_name("requirements.txt")
 
 
@@ -39,12 +39,12 @@ def serve(bundle: Path, studies: Path, host: str, port: int, home: Path) -> None
 
 
 def label_environment(home: Path) -> Path:
-    """It has Label's older pydicom and numpy, and borrows the rest, gigabytes of torch above all, from this one."""
-    if sys.version_info >= (3, 13) or os.name != "posix":
-        raise InputError("MONAI Label's environment needs Python 3.11 or 3.12, on Linux or macOS.")
+    """It has Label's older pydicom, and borrows the rest, gigabytes of torch above all, from this one."""
+    if os.name != "posix":
+        raise InputError("MONAI Label's environment needs Linux or macOS.")
     folder, borrowed = home / f"label-{digest(sys.prefix)[:8]}", site.getsitepackages()
     recipe = digest(
-        RELEASE, REQUIREMENTS.read_text(), sorted((one.name, one.version) for one in distributions(path=borrowed))
+        RELEASES, REQUIREMENTS.read_text(), sorted((one.name, one.version) for one in distributions(path=borrowed))
     )
     home.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
@@ -54,7 +54,7 @@ def label_environment(home: Path) -> Path:
             packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
             (packages / "borrowed.pth").write_text("\n".join(borrowed))
             pip = [str(folder / "bin" / "python"), "-m", "pip", "install", "--quiet", "--no-warn-conflicts"]
-            for wanted in (["--requirement", str(REQUIREMENTS)], ["--no-deps", RELEASE]):
+            for wanted in (["--requirement", str(REQUIREMENTS)], ["--no-deps", *RELEASES]):
                 if subprocess.run([*pip, *wanted]).returncode:
                     raise InputError("MONAI Label could not be installed. pip's message is above.")
             receipt.touch()

@@ -52,7 +52,7 @@ class ScanClassifier(nn.Module):
             self.settings |= {"few_shot_head": few_shot_head}
 
     @classmethod
-    def from_settings(cls, settings: dict[str, Any]) -> "ScanClassifier":
+    def from_settings(cls, settings: dict[str, Any]) -> ScanClassifier:
         """An untrained network of the shape that `settings` records."""
         return cls(**cls.untrained_parts(settings))
 

@@ -59,7 +59,7 @@ class SliceEncoder(nn.Module):
         self.batch_norm = batch_norm
         self.backbone.eval()
 
-    def train(self, mode: bool = True) -> "SliceEncoder":
+    def train(self, mode: bool = True) -> SliceEncoder:
         self.training = mode
         for layer in self._adaptive_norms():
             layer.training, layer.track_running_stats = mode, not mode

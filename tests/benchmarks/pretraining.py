@@ -22,6 +22,7 @@ from PIL import Image
 from torchvision import transforms
 
 from custom.data.views import ContrastiveViews
+from custom.parallel import loader_processes
 from tests.support import REAL_CT, workflow
 
 WARM_UP = 2
@@ -86,7 +87,7 @@ def lightlys(pictures, settings, queue_size, device, workers, tuned):
     optimizer = torch.optim.SGD(query_side.parameters(), 0.03, momentum=0.9, weight_decay=1e-4, fused=tuned)
     dataset = LightlyDataset(str(pictures), transform=TwoViews())
     ends = []
-    for views, *_ in torch.utils.data.DataLoader(dataset, settings.batch_size, True, num_workers=workers):
+    for views, *_ in torch.utils.data.DataLoader(dataset, settings.batch_size, True, **loader_processes(workers)):
         first, second = (view.to(device, memory_format=layout) for view in views)
         update_momentum(query_side, key_side, m=settings.key_momentum)
         with torch.autocast(device.type, torch.bfloat16, enabled=tuned):

@@ -9,8 +9,9 @@ from monai.data import DataLoader, Dataset
 from monai.engines import SupervisedEvaluator
 from monai.handlers import ClassificationSaver, from_engine
 
-from custom.networks import ScanClassifier
+from custom.networks import TrainedClassifier
 from custom.networks.model_file import ModelFile
+from custom.parallel import loader_processes
 
 
 def is_body(voxels):
@@ -38,8 +39,8 @@ def main(dataset_dir, checkpoint, output_dir, reader, workers):
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     SupervisedEvaluator(
         device,
-        DataLoader(data, num_workers=workers),
-        model.load_into(ScanClassifier.from_settings(model.card.network)).to(device),
+        DataLoader(data, **loader_processes(workers)),
+        TrainedClassifier(model).to(device),
         prepare_batch=lambda batch, device, *_, **__: (batch["image"].as_tensor().to(device), None),
         postprocessing=transforms.Activationsd("pred", softmax=True),
         val_handlers=[saver],

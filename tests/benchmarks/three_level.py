@@ -140,7 +140,7 @@ def main(work, sizes=tuple(SIZES), contenders=tuple(CONTENDERS), batches=20, rad
             try:
                 count = FEW_BATCHES if few else batches
                 seconds, found, peak = with_a_peak_of_its_own(measure, path, contender, count, radius)
-            except (BrokenProcessPool, torch.OutOfMemoryError):
+            except BrokenProcessPool, torch.OutOfMemoryError:
                 print(contender, "its process died, or ran out of memory", sep=" | ", flush=True)
                 continue
             exact = exact or found

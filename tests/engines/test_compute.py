@@ -33,7 +33,7 @@ def test_with_batch_statistics_chunked_passes_agree_and_store_nothing():
     compute.encode(encoder, slices).sum().backward()
     backward = sum((value.grad * direction[name]).sum() for name, value in encoder.named_parameters())
     torch.testing.assert_close(compute.record(encoder, slices).tangent(direction).sum(), backward)
-    assert all(map(torch.equal, stored, encoder.buffers()))
+    assert all(map(torch.equal, stored, encoder.buffers(), strict=True))
 
     with encoder.measuring_statistics():
         measured = encoder(slices.double() / 255)

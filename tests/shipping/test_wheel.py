@@ -28,7 +28,7 @@ def test_init_from_the_wheel_writes_the_whole_bundle(tmp_path):
     assert files_in(bundle / "custom") == files_in(ROOT / "custom")
     assert files_in(bundle / "configs").keys() == files_in(ROOT / "bundle/configs").keys()
     assert (bundle / "LICENSE").is_file() and (bundle / "docs/README.md").is_file()
-    needed = {line.split(">=")[0] for line in (ROOT / "requirements.txt").read_text().split()}
+    needed = {line.split(">=")[0] for line in (ROOT / "requirements.txt").read_text().splitlines()}
     listed = {line.split("==")[0] for line in (bundle / "requirements.txt").read_text().split()}
     assert listed == needed
 

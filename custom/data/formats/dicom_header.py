@@ -194,7 +194,7 @@ def _raw_value(header: Dataset, tag: int) -> bytes | str | None:
 def _numbers(value: Any, count: int) -> tuple[float, ...] | None:
     try:
         numbers = tuple(map(float, value))
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return None
     return numbers if len(numbers) == count and np.isfinite(sum(numbers)) else None
 
@@ -202,5 +202,5 @@ def _numbers(value: Any, count: int) -> tuple[float, ...] | None:
 def _whole(value: Any) -> int | None:
     try:
         return int(value)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return None
