@@ -60,7 +60,7 @@ def cleanlab_verdict(features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         KFold(min(5, len(labels)), shuffle=True, random_state=0),
     )
     model = GridSearchCV(
-        LogisticRegression(max_iter=300), {"C": [1e-3, 3e-3, 1e-2, 1e-1]}, cv=3, scoring="neg_log_loss"
+        LogisticRegression(max_iter=300), {"alpha": [1000, 333, 100, 10]}, cv=3, scoring="neg_log_loss"
     )
     chances = cross_val_predict(model, _standard(features).numpy(), given, cv=folds, method="predict_proba")
     kept = ~find_label_issues(given, chances, n_jobs=1)

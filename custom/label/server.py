@@ -16,7 +16,8 @@ from custom.errors import InputError
 from custom.files import digest
 from custom.paths import BUNDLE_NAME
 
-RELEASES = ["monailabel==0.8.5", "pydicom-seg==0.4.1"]  # both ask for numpy 1, which has no build for this Python
+# Label and pydicom-seg ask for numpy 1, which has no build for this Python. A borrowed setuptools gives no distutils.
+ALONE = ["monailabel==0.8.5", "pydicom-seg==0.4.1", "setuptools"]
 REQUIREMENTS = Path(__file__).with_name("requirements.txt")
 
 
@@ -44,7 +45,7 @@ def label_environment(home: Path) -> Path:
         raise InputError("MONAI Label's environment needs Linux or macOS.")
     folder, borrowed = home / f"label-{digest(sys.prefix)[:8]}", site.getsitepackages()
     recipe = digest(
-        RELEASES, REQUIREMENTS.read_text(), sorted((one.name, one.version) for one in distributions(path=borrowed))
+        ALONE, REQUIREMENTS.read_text(), sorted((one.name, one.version) for one in distributions(path=borrowed))
     )
     home.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
@@ -54,7 +55,7 @@ def label_environment(home: Path) -> Path:
             packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
             (packages / "borrowed.pth").write_text("\n".join(borrowed))
             pip = [str(folder / "bin" / "python"), "-m", "pip", "install", "--quiet", "--no-warn-conflicts"]
-            for wanted in (["--requirement", str(REQUIREMENTS)], ["--no-deps", *RELEASES]):
+            for wanted in (["--requirement", str(REQUIREMENTS)], ["--no-deps", "--ignore-installed", *ALONE]):
                 if subprocess.run([*pip, *wanted]).returncode:
                     raise InputError("MONAI Label could not be installed. pip's message is above.")
             receipt.touch()

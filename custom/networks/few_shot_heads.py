@@ -109,7 +109,7 @@ class LinearHead(FewShotHead):
         from sklearn.linear_model import LogisticRegression  # slow to import, and scoring does not need it
 
         self.centre = class_means(support, labels).mean(dim=0)
-        fitted = LogisticRegression(C=0.05, class_weight="balanced", max_iter=1000)
+        fitted = LogisticRegression(alpha=20, class_weight="balanced", max_iter=1000)
         fitted.fit(embedded(support, self.centre).cpu().numpy(), labels.cpu().numpy())
         for parameter, values in ((self.linear.weight, fitted.coef_), (self.linear.bias, fitted.intercept_)):
             parameter.zero_()[-len(values) :] = torch.from_numpy(values)  # two classes get one row

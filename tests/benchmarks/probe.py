@@ -28,5 +28,5 @@ def probe_features(folder):
 
 def fitted_probe(rows):
     """`rows`: each with the `path` of a folder of slices, and its `label`."""
-    probe = make_pipeline(StandardScaler(), LogisticRegression(C=0.05, max_iter=1000))
+    probe = make_pipeline(StandardScaler(), LogisticRegression(alpha=20, max_iter=1000))
     return probe.fit([probe_features(row["path"]) for row in rows], [row["label"] for row in rows])

@@ -45,7 +45,7 @@ def test_the_linear_head_gives_scikit_learns_probabilities(classes):
     scans, labels, head = torch.randn(18, 8), torch.arange(18) % classes, LinearHead(8, classes)
     head.fit(scans, labels)
     inputs = embedded(scans, scans.mean(dim=0))
-    expected = LogisticRegression(C=0.05).fit(inputs, labels).predict_proba(inputs)
+    expected = LogisticRegression(alpha=20).fit(inputs, labels).predict_proba(inputs)
     assert head.scores(scans).softmax(dim=1).detach().numpy() == pytest.approx(expected, abs=1e-3)
 
 
