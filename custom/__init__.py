@@ -2,7 +2,7 @@
 
 import os
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 # MLflow reads its switch on every call, so this holds even though MONAI imports MLflow first.
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"

@@ -96,7 +96,7 @@ class CachedSlices:
 
     def batch(self, rows: Sequence[int], *_: object) -> Batch:
         owners = self.starts.searchsorted(rows, side="right") - 1
-        places = zip(owners, rows - self.starts[owners], strict=True)
+        places = zip(owners.tolist(), rows - self.starts[owners], strict=True)
         slices = torch.from_numpy(
             np.stack([self.cache.pixels(self.scans[owner])[index].copy() for owner, index in places])
         )
@@ -130,7 +130,7 @@ def sample_slices(dataset: CachedCases | CachedSlices, rows: Sequence[int], seed
         np.random.default_rng(seed),
     )
     scans = (dataset.batch([row]).slices for row in rows)
-    return torch.cat([scan[generator.permutation(len(scan))[: SAMPLE_SLICES // len(rows)]] for scan in scans])
+    return torch.cat([scan[generator.permutation(len(scan)).tolist()[: SAMPLE_SLICES // len(rows)]] for scan in scans])
 
 
 @lru_cache(maxsize=8)

@@ -51,7 +51,7 @@ def chest_phantom(label: str, generator: np.random.Generator, slices: int = 24, 
 
     lesions = np.zeros_like(lungs)
     if label == "covid":
-        for side, height in zip((-1, 1) * 3, np.linspace(-0.45, 0.45, 6), strict=True):
+        for side, height in zip((-1, 1) * 3, np.linspace(-0.45, 0.45, 6).tolist(), strict=True):
             centre = (height, generator.uniform(-0.1, 0.45), side * generator.uniform(0.55, 0.68))
             lesions |= lungs & ball(centre, (0.35, generator.uniform(0.22, 0.32), 0.18))
         voxels[lesions] = np.maximum(voxels[lesions], generator.uniform(-560, -480))

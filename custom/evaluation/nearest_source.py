@@ -37,7 +37,7 @@ class NearestSource:
     def figure(self) -> Figure:
         """A column for each of some scans: its middle slice, and below it the neighbours."""
         by_class = self.target.labels.argsort(stable=True)
-        shown = by_class[np.unique(np.linspace(0, len(by_class) - 1, SHOWN_SCANS).astype(int))].tolist()
+        shown = by_class[np.unique(np.linspace(0, len(by_class) - 1, SHOWN_SCANS).astype(int)).tolist()].tolist()
         _, neighbours = self.nearest(torch.stack([*map(self.target.middle_slice, shown)]))
         figure = Figure(figsize=(1.5 * len(shown), 1.65 * (len(neighbours[0]) + 1)), layout="constrained")
         grid = figure.subplots(len(neighbours[0]) + 1, len(shown), squeeze=False)

@@ -51,7 +51,7 @@ def find_shortcuts(
     deviation = np.sqrt(chance * (1 - chance) * (1 / counts).sum()) / len(counts)  # of a guesser's accuracy
     shortcuts = []
     for name in features[0]:
-        accuracy = _held_out_accuracy(np.array([features[row][name] for row in rows], float), labels, folds)
+        accuracy = _held_out_accuracy(np.array([features[row][name] for row in rows.tolist()], float), labels, folds)
         found = accuracy - chance > max(LEAST_GAIN, LEAST_DEVIATIONS * deviation)
         shortcuts.append(Shortcut(name, accuracy, chance, bool(found)))
     return shortcuts

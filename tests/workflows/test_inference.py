@@ -131,6 +131,7 @@ def test_nothing_to_report_and_a_training_folder_as_output_are_errors(infer, tin
         infer(output_dir=tiny_run)
 
 
+@pytest.mark.slow
 def test_a_killed_run_and_a_rerun_give_the_rows_of_an_unbroken_one(infer, export, trusting_model, tmp_path):
     for number in range(150):
         shutil.copy(export / f"covid-0-0{(1, 3, 5)[number % 3]}.nii.gz", export / f"copy {number}.nii.gz")
