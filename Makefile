@@ -8,7 +8,7 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml requirements.txt .python-version
 	$(PYTHON) -m venv --clear .venv
-	$(BIN)/python -m pip install --quiet --no-compile --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet --editable ".[dev]"
 	touch $@
 
 demo: install

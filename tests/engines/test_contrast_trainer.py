@@ -65,6 +65,7 @@ def run_rank(rank, folder):
     torch.distributed.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_two_processes_shuffle_batch_norm_as_one_does_and_end_with_its_weights_and_queue(tmp_path):
     torch.multiprocessing.spawn(run_rank, (tmp_path,), nprocs=2)
     for rank in range(2):

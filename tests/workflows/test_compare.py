@@ -77,6 +77,7 @@ def test_the_runs_are_nested_in_one_mlflow_run(swept):
     assert {run.info.status for run in runs} == {"FINISHED"} and "macro_f1/cdrs" in parent.data.metrics
 
 
+@pytest.mark.slow
 def test_folds_test_each_scan_once_and_a_rerun_trains_only_what_is_missing_or_changed(phantom_sets, tmp_path):
     data, output = shutil.copytree(phantom_sets["dataset_dir"], tmp_path / "data"), tmp_path / "out"
     compare(str(data), str(output), folds=2, **QUICK)

@@ -68,6 +68,7 @@ def test_the_architecture_ablations_are_the_papers(method, expected, phantom_set
     assert (settings.backbone.split(".")[0], settings.source_backbone.split(".")[0], settings.pooling) == expected
 
 
+@pytest.mark.slow
 def test_the_3d_densenet_trains_and_its_model_scores_a_folder(train, phantom_sets, tmp_path):
     run = train(method="densenet3d", backbone="pixels", image_size=32, report=True)
     assert state_of(run)["head.densenet.features.conv0.weight"].shape == (64, 1, 7, 7, 7)

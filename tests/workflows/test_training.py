@@ -83,6 +83,7 @@ def test_with_no_source_it_trains_alone_and_a_phantom_run_never_displaces_a_real
     assert (tmp_path / "models/model.pt").read_bytes() == real
 
 
+@pytest.mark.slow
 def test_a_3d_source_gets_the_targets_architecture_and_finite_differences_run(phantom_sets, tmp_path):
     torch.save(timm.create_model("test_resnet").state_dict(), tmp_path / "local.pth")
     volumes = phantom_sets["dataset_dir"]
