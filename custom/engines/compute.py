@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.utils.checkpoint import checkpoint
 
-from custom.engines import float16
 from custom.engines.chunks import Chunks
-from custom.engines.devices import FasterCpuGradients, choose_device, half_precision, reuse_freed_memory
+from custom.engines.devices import FasterCpuGradients, choose_device, has_bfloat16, reuse_freed_memory
 from custom.engines.tangent import tangent
 from custom.networks import SliceEncoder
 
@@ -31,7 +30,7 @@ class Pass(NamedTuple):
     Attributes:
         point: the parameters as they were.
         tangent: the features' derivative along a direction from there. Backward passes must retain the graph.
-        moved_to: the features with other parameters, in full precision: 16 bits would round a small move away.
+        moved_to: the features with other parameters, in full precision: bfloat16 would round a small move away.
     """
 
     features: Tensor
@@ -46,24 +45,19 @@ class Compute:
     Args:
         device: None is CUDA where present.
         chunk_size: the most slices in a pass whose activations are kept; None suits the paper's networks to the device.
-        fine_gradients: they need more digits than bfloat16 has, as a hypergradient through batch statistics does.
     """
 
     def __init__(
-        self,
-        device: str | torch.device | None,
-        mixed_precision: bool = True,
-        chunk_size: int | None = None,
-        fine_gradients: bool = False,
+        self, device: str | torch.device | None, mixed_precision: bool = True, chunk_size: int | None = None
     ) -> None:
         self.device = device = choose_device(device)
         if device.type == "cpu":
             reuse_freed_memory()
         torch.backends.cudnn.deterministic = True  # so that a resumed run repeats an unbroken one
-        self.half = half_precision(device, fine_gradients) if mixed_precision else None
+        self.bfloat16 = mixed_precision and has_bfloat16(device)
         if chunk_size is None and device.type == "cuda":
             gigabytes = torch.cuda.get_device_properties(device).total_memory / 1e9
-            chunk_size = int(gigabytes * CUDA_SLICES_PER_GB * (2 if self.half else 1))
+            chunk_size = int(gigabytes * CUDA_SLICES_PER_GB * (1 + self.bfloat16))
         self.chunk_size = chunk_size or CPU_CHUNK
 
     def encode(self, encoder: nn.Module, slices: Tensor) -> Tensor:
@@ -93,11 +87,7 @@ class Compute:
         def moved_to(other: Parameters) -> Tensor:
             return chunks.map(partial(self._forward, encoder, other, precise=True))
 
-        def derivative(direction: Parameters) -> Tensor:
-            return chunks.map(partial(along, direction))
-
-        scaled = partial(float16.with_scaled_direction, derivative) if self.half == torch.float16 else derivative
-        return Pass(_bounded(chunks, forward), point, scaled, moved_to)
+        return Pass(_bounded(chunks, forward), point, lambda way: chunks.map(partial(along, way)), moved_to)
 
     @torch.no_grad()
     def measure_statistics(self, encoder: SliceEncoder, sample: Callable[[], Tensor]) -> None:
@@ -110,18 +100,12 @@ class Compute:
         return Chunks(slices, self.chunk_size, shared=True, divisible=getattr(encoder, "batch_norm", "") == "frozen")
 
     def _forward(self, encoder: nn.Module, point: Parameters, chunk: Tensor, precise: bool = False) -> Tensor:
-        full, half = next(encoder.parameters()).dtype, None if precise else self.half
-        trains = half is not None and torch.is_grad_enabled()
-        exceptions = FasterCpuGradients() if trains and self.device.type == "cpu" else nullcontext()
-
-        def forward(point: Parameters) -> Tensor:
-            with torch.autocast(self.device.type, half, enabled=half is not None), exceptions:
-                grey = chunk.to(full) / 255
-                return (functional_call(encoder, point, grey) if point else encoder(grey)).to(full)
-
-        if trains and half == torch.float16 and (parameters := point or trainable(encoder)):
-            return float16.with_scaled_gradients(forward, parameters)
-        return forward(point)
+        full, rounds = next(encoder.parameters()).dtype, self.bfloat16 and not precise
+        trains_on_cpu = rounds and self.device.type == "cpu" and torch.is_grad_enabled()
+        exceptions = FasterCpuGradients() if trains_on_cpu else nullcontext()
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=rounds), exceptions:
+            grey = chunk.to(full) / 255
+            return (functional_call(encoder, point, grey) if point else encoder(grey)).to(full)
 
 
 def _bounded(chunks: Chunks, forward: Callable[[Tensor], Tensor]) -> Tensor:

@@ -28,11 +28,10 @@ def choose_device(name: str | torch.device | None) -> torch.device:
     return device
 
 
-def half_precision(device: torch.device, fine: bool) -> torch.dtype | None:
-    """The 16-bit type that is fast here, if any. With `fine`, bfloat16 has too few digits."""
+def has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
-        return torch.float16 if fine or torch.cuda.get_device_capability(device)[0] < 8 else torch.bfloat16
-    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() and not fine else None
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return torch.cpu._is_avx512_bf16_supported()
 
 
 def reuse_freed_memory() -> None:

@@ -116,7 +116,7 @@ class EpisodeTuner:
 
     def _fresh_features(self) -> tuple[FastEncoder, dict[int, Tensor]]:
         """Heads are fitted through the encoder that scoring uses, whose rounding differs from training's."""
-        return FastEncoder(self.network.encoder, self.compute.half), {}
+        return FastEncoder(self.network.encoder, self.compute.bfloat16), {}
 
     def _descend(self, episodes: list[Episode], generator: np.random.Generator) -> None:
         self.network.train()

@@ -66,7 +66,7 @@ class FastPredictor(Predictor):
         explain: bool,
     ) -> None:
         super().__init__(network.requires_grad_(False), card, prepare, compute)
-        self.feature_maps = FastEncoder(self.network.encoder, compute.half)
+        self.feature_maps = FastEncoder(self.network.encoder, compute.bfloat16)
         self.explain = explain and network.judges_slices
 
     def encode(self, slices: Tensor) -> Tensor:

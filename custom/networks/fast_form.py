@@ -35,18 +35,18 @@ def _with_plain_norms(backbone: nn.Module) -> nn.Module:
 class FastEncoder:
     """uint8 slices [N, 1, H, W] to the last feature maps, float32 [N, D, h, w].
 
-    It is a copy with batch norm folded into the convolutions. With a `half` type, the first stages stay in
+    It is a copy with batch norm folded into the convolutions. With `bfloat16`, the first stages stay in
     float32: the rest of the network amplifies their rounding, which moves probabilities by several points.
     """
 
-    def __init__(self, encoder: SliceEncoder, half: torch.dtype | None) -> None:
+    def __init__(self, encoder: SliceEncoder, bfloat16: bool) -> None:
         self.pool = encoder.pool
         self.layers = fuse(_FeatureMaps(_with_plain_norms(encoder.backbone)).eval(), inplace=True)
         self.layers.to(memory_format=torch.channels_last).requires_grad_(False)
         early = encoder.first_stages(FLOAT32_STAGES)
         for name, layer in self.layers.get_submodule("backbone").named_modules():
-            if half and isinstance(layer, nn.Conv2d) and name not in early:
-                layer.to(half).register_forward_pre_hook(lambda _, inputs: inputs[0].to(half))
+            if bfloat16 and isinstance(layer, nn.Conv2d) and name not in early:
+                layer.bfloat16().register_forward_pre_hook(lambda _, inputs: inputs[0].bfloat16())
 
     def __call__(self, slices: Tensor) -> Tensor:
         return self.layers(normalised(slices / 255)).float()

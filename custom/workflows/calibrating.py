@@ -42,7 +42,7 @@ def _outputs(
     network: ScanClassifier, cases: CachedCases, rows: np.ndarray, compute: Compute
 ) -> tuple[np.ndarray, np.ndarray]:
     """Logits [N, classes] and mean slice features [N, D], through the encoder that scoring uses."""
-    encoder, logits, means = FastEncoder(network.encoder, compute.half), [], []
+    encoder, logits, means = FastEncoder(network.encoder, compute.bfloat16), [], []
     for batch in (cases.batch([row]).to(compute.device) for row in rows.tolist()):
         features = encoder.features(batch.slices, compute.chunk_size)
         logits.append(network.head(features, batch.lengths)[0])

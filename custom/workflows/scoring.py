@@ -65,7 +65,7 @@ class ScoringJob:
 
         with model.path.open("rb") as stream:
             weights = hashlib.file_digest(stream, "sha1").hexdigest()
-        settings = repr(self.preprocessing), compute.half, self.card.calibration
+        settings = repr(self.preprocessing), compute.bfloat16, self.card.calibration
         recipe = digest(__version__, weights, location, type(self).__name__, *settings)
         store = self.output / ".journal" / f"{recipe}.sqlite"
         if not store.exists():

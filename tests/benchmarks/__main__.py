@@ -1,6 +1,6 @@
 """The speed benchmarks, one after another, on a GPU if there is one. Run nothing beside them.
 
-python -m tests.benchmarks WORK [--model MODEL]
+python -m tests.benchmarks WORK [--model MODEL --sizes small,paper]
 
 With a trained MODEL, inference is timed beside stock MONAI too.
 """
@@ -12,8 +12,8 @@ import fire
 import torch
 
 
-def main(work, model=None):
-    jobs = [[name, work] for name in ("three_level", "large_set", "commands", "pretraining")]
+def main(work, model=None, sizes=("small", "paper")):
+    jobs = [["three_level", work, repr(sizes)], *([name, work] for name in ("large_set", "commands", "pretraining"))]
     jobs += [["paper_run", work]] * torch.cuda.is_available()
     for name, *arguments in jobs + [["inference", "speed", work, model]] * bool(model):
         print(f"\n== {name}", flush=True)

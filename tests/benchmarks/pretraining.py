@@ -22,6 +22,7 @@ from PIL import Image
 from torchvision import transforms
 
 from custom.data.views import ContrastiveViews
+from custom.engines.devices import has_bfloat16
 from custom.parallel import loader_processes
 from tests.support import REAL_CT, workflow
 
@@ -76,7 +77,7 @@ def ours(flags, steps, work):
 
 
 def lightlys(pictures, settings, queue_size, device, workers, tuned):
-    """`tuned` adds what the recipe lacks: bfloat16 autocast and channels-last."""
+    """`tuned` adds what the recipe lacks: channels-last, fused SGD, and bfloat16 where it is native."""
     layout = torch.channels_last if tuned else torch.contiguous_format
     backbone = timm.create_model(settings.backbone, in_chans=1, num_classes=0)
     head = MoCoProjectionHead(backbone.num_features, 2048, 128)
@@ -90,7 +91,7 @@ def lightlys(pictures, settings, queue_size, device, workers, tuned):
     for views, *_ in torch.utils.data.DataLoader(dataset, settings.batch_size, True, **loader_processes(workers)):
         first, second = (view.to(device, memory_format=layout) for view in views)
         update_momentum(query_side, key_side, m=settings.key_momentum)
-        with torch.autocast(device.type, torch.bfloat16, enabled=tuned):
+        with torch.autocast(device.type, torch.bfloat16, enabled=tuned and has_bfloat16(device)):
             queries, keys = query_side(first), key_side(second)
         loss = criterion(queries.float(), keys.float())
         loss.backward()

@@ -22,6 +22,7 @@ import numpy as np
 import torch
 
 from custom.engines.compute import Compute
+from custom.engines.devices import choose_device, has_bfloat16
 from custom.engines.hypergradient import ExactHypergradient
 from custom.engines.pooled_trainer import PooledTrainer
 from custom.engines.target_trainer import TargetTrainer
@@ -65,8 +66,10 @@ CONTENDERS = {  # each makes a step from our trainer
     "supervised": lambda trainer, radius: lambda batches: TargetTrainer.step(trainer, batches),
 }
 if ON_GPU:  # TF32 is torch's default there, and only the rows named float32 do without
-    CONTENDERS |= {"ours, TF32": CONTENDERS[EXACT], "ours, float16": CONTENDERS[EXACT], "betty, float32": on_betty}
+    CONTENDERS |= {"ours, TF32": CONTENDERS[EXACT], "betty, float32": on_betty}
     CONTENDERS |= {f"betty, its {name}": partial(on_betty, precision=name) for name in ("bf16", "fp16")}
+if not has_bfloat16(choose_device(None)):
+    del CONTENDERS["ours, bfloat16"], CONTENDERS["betty, autocast"]
 
 
 def write_start(path, flags, steps, batches):
@@ -95,7 +98,7 @@ def write_start(path, flags, steps, batches):
 def measure(path, contender, count, radius):
     """Each step's seconds and hypergradient, and the peak in GB: of the GPU, or else of the whole process."""
     arguments, values, chunk_size, batches = torch.load(path, weights_only=False)
-    compute = Compute(None, contender not in (EXACT, "ours, TF32"), chunk_size, contender == "ours, float16")
+    compute = Compute(None, contender not in (EXACT, "ours, TF32"), chunk_size)
     weights, torch.backends.cudnn.allow_tf32 = RecordedWeights(len(values)), "float32" not in contender
     torch.backends.cudnn.deterministic = not contender.startswith(("betty", "unrolled"))  # peers are free of that
     common = {"batches": [None], "compute": compute, "max_epochs": 1, "seed": 0}

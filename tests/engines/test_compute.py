@@ -47,6 +47,6 @@ def test_the_bfloat16_tangent_follows_the_float32_one(backbone):
     point, slices = snapshot(encoder), torch.randint(256, (2, 1, 32, 32), dtype=torch.uint8)
     direction = {name: torch.randn_like(value) for name, value in point.items()}
     exact = compute.record(encoder, slices).tangent(direction)
-    compute.half = torch.bfloat16
+    compute.bfloat16 = True
     rounded = compute.record(encoder, slices).tangent(direction)
     assert 0 < (rounded - exact).norm() < 0.2 * exact.norm()

@@ -27,7 +27,7 @@ def test_heat_maps_equal_monais_grad_cam():
     network = ScanClassifier(SliceEncoder("resnet18", pretrained=False), 3).eval()
     slices = torch.randint(256, (1, 1, 128, 128), dtype=torch.uint8)
     expected = GradCAM(Margin(network).eval(), "network.encoder.backbone.layer4").compute_map(slices / 255, class_idx=0)
-    found = grad_cam(network, FastEncoder(network.encoder, half=None)(slices), 1).relu()
+    found = grad_cam(network, FastEncoder(network.encoder, bfloat16=False)(slices), 1).relu()
     assert expected.max() > 0
     assert found.flatten().tolist() == pytest.approx(expected.flatten().tolist(), abs=expected.max().item() / 100)
 

@@ -17,7 +17,6 @@ def test_the_fast_form_gives_the_encoders_features(backbone):
                 layer.running_var.uniform_(0.5, 1.5),
             )
     expected = encoder(slices / 255)
-    found = [encoder.pool(FastEncoder(encoder, half)(slices)) for half in (None, torch.bfloat16)]
-    errors = [(features - expected).norm() / expected.norm() for features in found]
+    errors = [(encoder.pool(FastEncoder(encoder, half)(slices)) - expected).norm() / expected.norm() for half in (0, 1)]
     assert errors[0] < 1e-5 < errors[1] < 0.02
     assert torch.equal(encoder(slices / 255), expected)

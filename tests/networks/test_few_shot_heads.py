@@ -55,7 +55,7 @@ def test_the_papers_other_encoders_classify_in_both_forms(backbone):
     network, slices = ScanClassifier(encoder, 2, few_shot_head="prototypes"), torch.randint(256, (2, 1, 32, 32))
     with torch.no_grad():
         network.eval().head.fit(encoder(slices / 255), torch.arange(2))
-        fast = network.head(encoder.pool(FastEncoder(encoder, half=None)(slices)), torch.tensor([1, 1]))
+        fast = network.head(encoder.pool(FastEncoder(encoder, bfloat16=False)(slices)), torch.tensor([1, 1]))
         assert (
             logits_of(network, *slices[:, None] / 255).argmax(dim=1).tolist() == fast.argmax(dim=1).tolist() == [0, 1]
         )

@@ -10,7 +10,7 @@ from PIL import Image
 from custom.data.phantom_sets import write_phantom_scans
 from custom.engines.compute import Compute
 from custom.errors import InputError
-from tests.support import BUNDLE, DEVICES, TINY, read_rows, run_config, workflow
+from tests.support import BUNDLE, TINY, read_rows, run_config, workflow
 
 METHODS = json.loads((BUNDLE / "configs/train.json").read_text())["methods"]
 ARCHITECTURES = ("same_resnet", "same_densenet", "no_lstm", "densenet3d")
@@ -147,8 +147,6 @@ def test_each_test_slice_is_listed_with_its_nearest_source_images(phantom_sets, 
 @pytest.mark.parametrize(
     ("method", "preset", "rounds"), [("cdrs", "full", False), ("cdrs", "small", True), ("screened", "full", True)]
 )
-@pytest.mark.parametrize("device", DEVICES)
-def test_bfloat16_is_used_only_where_the_hypergradient_survives_it(method, preset, rounds, device, monkeypatch):
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
-    compute = workflow("train", method=method, preset=preset, device=device).parser.get_parsed_content("compute")
-    assert (compute.half == torch.bfloat16) == rounds
+def test_bfloat16_is_the_default_only_where_the_hypergradient_survives_it(method, preset, rounds):
+    machine = workflow("train", method=method, preset=preset).parser.get_parsed_content("machine")
+    assert machine.mixed_precision == rounds
