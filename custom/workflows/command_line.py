@@ -15,12 +15,16 @@ from custom.errors import InputError, show_errors_plainly
 
 FLAG = re.compile(r"--?([A-Za-z_][^=]*)(?:=(.*))?", re.DOTALL)
 MONAI_FLAGS = set(inspect.signature(monai.bundle.run).parameters) - {"override"}
+BUNDLE_COMMAND = "monai.bundle.__main__"
+LABEL_TRAINING = "monailabel.interfaces.utils.app"  # its status keeps 20 lines, so a traceback would hide the cause
 
 
 def check_command_line() -> None:
-    """Does nothing when a program, rather than `python -m monai.bundle`, runs the config."""
-    if getattr(sys.modules["__main__"].__spec__, "name", "") == "monai.bundle.__main__":
+    """Does nothing when a user's own program runs the config."""
+    program = getattr(sys.modules["__main__"].__spec__, "name", "")
+    if program in (BUNDLE_COMMAND, LABEL_TRAINING):
         show_errors_plainly()
+    if program == BUNDLE_COMMAND:
         check_flags(sys.argv[1:])
 
 

@@ -79,6 +79,12 @@ def test_a_checkpoint_that_does_not_fit_gives_no_diagnosis(server):
     assert server.scores("covid0") == before
 
 
+def test_the_status_of_training_with_too_few_labels_names_the_cause(server):
+    server.label("covid0", json.dumps({"label": "covid"}))
+    status, log = server.train(max_epochs=1)
+    assert status == "ERROR" and "No scan is labelled 'normal'" in log
+
+
 def test_it_trains_from_the_labels_in_its_datastore_and_then_answers_with_the_new_model(server, tmp_path):
     old, before = server.model.read_bytes(), server.scores("covid0")
     for file in server.studies.glob("*.nii.gz"):
