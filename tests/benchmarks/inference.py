@@ -86,7 +86,8 @@ def speed(work, model):
     for kind, readers in READERS.items():
         folder = work / kind
         one, few = (linked(work / f"first_{count}", sorted(folder.iterdir())[:count]) for count in (1, 2))
-        with_report = ours(folder, model)[0]  # goes first, and leaves the files in the page cache for both sides
+        ours(folder, model, report=False)  # leaves the files in the page cache for both sides
+        with_report = ours(folder, model)[0]
         setup = min(
             ((reader, workers) for reader in readers for workers in (0, 2)), key=lambda s: stock(few, model, *s)
         )

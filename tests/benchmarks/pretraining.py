@@ -4,7 +4,6 @@ python -m tests.benchmarks.pretraining WORK_DIR
 """
 
 import copy
-import gc
 import os
 import time
 from pathlib import Path
@@ -22,8 +21,9 @@ from PIL import Image
 from torchvision import transforms
 
 from custom.data.views import ContrastiveViews
-from custom.engines.devices import has_bfloat16
+from custom.engines.devices import has_bfloat16, reuse_freed_memory
 from custom.parallel import loader_processes
+from tests.benchmarks.timing import in_a_process
 from tests.support import REAL_CT, workflow
 
 WARM_UP = 2
@@ -78,6 +78,7 @@ def ours(flags, steps, work):
 
 def lightlys(pictures, settings, queue_size, device, workers, tuned):
     """`tuned` adds what the recipe lacks: channels-last, fused SGD, and bfloat16 where it is native."""
+    reuse_freed_memory()  # the peer gains from our allocator settings too
     layout = torch.channels_last if tuned else torch.contiguous_format
     backbone = timm.create_model(settings.backbone, in_chans=1, num_classes=0)
     head = MoCoProjectionHead(backbone.num_features, 2048, 128)
@@ -103,14 +104,12 @@ def lightlys(pictures, settings, queue_size, device, workers, tuned):
 
 
 def main(work_dir, workers=WORKERS):
-    """The peer runs in our process, so it gains from our allocator settings too."""
     for flags, steps in SIZES:
         work = Path(work_dir).resolve() / flags["preset"]
-        found, settings, *shared = ours(flags, steps, work)
+        found, settings, *shared = in_a_process(ours, flags, steps, work)
         print(f"\n{settings.backbone}, {settings.image_size} px, batch {settings.batch_size}: ours {found:.1f}/s")
         for tuned in (False, True):
-            gc.collect()
-            best = max(lightlys(work / "pictures", settings, *shared, count, tuned) for count in workers)
+            best = max(in_a_process(lightlys, work / "pictures", settings, *shared, count, tuned) for count in workers)
             print(f"  lightly{', tuned' * tuned}: {best:.1f}/s; ours is {found / best:.2f}×", flush=True)
 
 
