@@ -7,11 +7,14 @@ from typing import Any
 
 import timm
 import torch
+from huggingface_hub import constants as hub
 from torch import Tensor, nn
 
 from custom.errors import InputError
 from custom.networks.model_file import own_model
 from custom.networks.volume_head import Pixels
+
+LONGEST_TIMEOUT = 2**31 // 1000  # seconds; beyond it, connecting with httpcore2 2.19 raises OverflowError
 
 
 class SliceEncoder(nn.Module):
@@ -136,6 +139,7 @@ def _create(name: str, pretrained: bool, weights: str | None) -> Any:
     if weights is not None and not Path(str(weights)).is_file():
         raise InputError(f"The encoder weights {weights} do not exist. Correct the path, or leave it out to download.")
     local: dict[str, Any] = {"pretrained_cfg_overlay": {"file": str(weights)}} if weights else {}
+    hub.HF_HUB_ETAG_TIMEOUT = min(hub.HF_HUB_ETAG_TIMEOUT, LONGEST_TIMEOUT)
     try:
         # Asked for no classifier, timm would load non-strictly, and the wrong file would leave random weights.
         model: Any = timm.create_model(name, pretrained=pretrained or bool(weights), in_chans=1, **local)
